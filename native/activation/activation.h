@@ -1,0 +1,27 @@
+// y = f(x + bias) * (up + up_bias) * row_scale, where all but x are optional.
+#pragma once
+#include "native/common/cpu_job.h"
+
+namespace te_praxis {
+
+// In the order of te_praxis.ops.activation.ACTIVATIONS.
+enum class Activation { kGelu, kExactGelu, kQuickGelu, kSilu, kRelu, kSquaredRelu, kCount };
+
+struct ActivationArgs {
+  DType dtype;
+  Activation activation;
+  int64_t groups, rows, width;  // rows in each group
+  const void *x, *up;
+  const float *bias, *up_bias;  // [groups, width]
+  const float* row_scale;       // [groups, rows]
+  void* y;
+  const void* dy;
+  void *dx, *dup;
+  float *dbias, *dup_bias;
+  Scratch scratch;
+};
+
+TE_PRAXIS_DECLARE_KERNEL(ActivationForward, ActivationArgs)
+TE_PRAXIS_DECLARE_KERNEL(ActivationBackward, ActivationArgs)
+
+}  // namespace te_praxis

@@ -1,0 +1,281 @@
+#include "native/attention/cpu_tiles.h"
+
+namespace te_praxis::TE_PRAXIS_ISA {
+namespace {
+
+constexpr int kStripVectors = kStripQueries / kLanes;
+
+// Floats in one strip, held as [dim, queries] and as [queries, dim].
+int64_t ColumnFloats(int64_t dim) { return Padded(dim) * kStripQueries; }
+int64_t RowFloats(int64_t dim) { return RowStride(dim) * kStripQueries; }
+
+template <class Worker>
+int64_t WorkerFloats(const AttentionArgs& a) {
+  Carver carver(nullptr);
+  Worker worker(a, carver);
+  return carver.used();
+}
+
+class Forward {
+ public:
+  Forward(const AttentionArgs& a, Carver& carver)
+      : a_(a),
+        walk_(a, carver),
+        queries_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
+        totals_(carver.Take(kBlockStrips * ColumnFloats(a.value_dim))),
+        rows_(carver.Take(RowFloats(Max(a.key_dim, a.value_dim)))) {}
+
+  void Run(Head head, int64_t block) {
+    walk_.Start(head, block);
+    for (int s = 0; s < walk_.strip_count; ++s) {
+      PackQueries(a_, head, walk_.strips[s], rows_, queries_ + s * ColumnFloats(a_.key_dim));
+      Fill(Totals(s), ColumnFloats(a_.value_dim), 0);
+      float sink = a_.sinks ? a_.sinks[head.example * a_.heads + head.index] : -kInfinity;
+      Fill(peak_[s], kStripQueries, sink);
+      Fill(sum_[s], kStripQueries, a_.sinks ? 1 : 0);
+    }
+    walk_.Each(queries_, [&](int s) {
+      Weigh(s);
+      Multiply<true>({RoundUp(a_.value_dim, kGemmRows), kStripQueries, walk_.count, walk_.values, 1,
+                      RowStride(a_.value_dim), walk_.logits, kStripQueries, Totals(s),
+                      kStripQueries});
+    });
+    for (int s = 0; s < walk_.strip_count; ++s) Finish(head, s);
+  }
+
+ private:
+  float* Totals(int s) const { return totals_ + s * ColumnFloats(a_.value_dim); }
+
+  // Turns logits into weights relative to the running peak, and rescales what came before.
+  void Weigh(int s) {
+    float *logits = walk_.logits, *totals = Totals(s);
+    Floats peak[kStripVectors];
+    for (int v = 0; v < kStripVectors; ++v) peak[v] = Load(peak_[s] + v * kLanes);
+    for (int j = 0; j < kLogits; j += kStripQueries) {
+      for (int v = 0; v < kStripVectors; ++v) peak[v] = Max(peak[v], Load(logits + j + v * kLanes));
+    }
+    for (int i = 0; i < kStripQueries; i += kLanes) {
+      Floats base = peak[i / kLanes] == -kInfinity ? Floats{} : peak[i / kLanes];
+      Floats decay = ExpOfNonPositive(Load(peak_[s] + i) - base), sum{};
+#pragma GCC unroll 4
+      for (int j = i; j < kLogits; j += kStripQueries) {
+        Floats weight = ExpOfNonPositive(Load(logits + j) - base);
+        Store(logits + j, weight);
+        sum += weight;
+      }
+      Store(peak_[s] + i, peak[i / kLanes]);
+      Store(sum_[s] + i, Load(sum_[s] + i) * decay + sum);
+      for (int64_t d = i, end = a_.value_dim * kStripQueries; d < end; d += kStripQueries) {
+        Store(totals + d, Load(totals + d) * decay);
+      }
+    }
+    for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
+      float* row = logits + j * kStripQueries;
+      for (int i = 0; i < kStripQueries; i += kLanes) {
+        Store(row + i, Load(row + i) * walk_.Kept(walk_.strips[s], j, i));
+      }
+    }
+  }
+
+  void Finish(Head head, int s) {
+    const Strip& strip = walk_.strips[s];
+    float* lse = a_.lse + (head.example * a_.heads + head.index) * a_.queries + strip.first;
+    float inverse[kStripQueries];
+    for (int i = 0; i < strip.count; ++i) {
+      inverse[i] = sum_[s][i] == 0 ? 0 : 1 / sum_[s][i];
+      lse[i] = peak_[s][i] + __builtin_logf(sum_[s][i]);
+    }
+    strip.Write(a_, head, Totals(s), inverse, a_.value_dim, rows_, a_.out);
+  }
+
+  const AttentionArgs& a_;
+  KeyWalk walk_;
+  float *queries_, *totals_, *rows_;
+  float peak_[kBlockStrips][kStripQueries], sum_[kBlockStrips][kStripQueries];
+};
+
+// Float32 sums for one key/value head: dk, then dv, in whole tiles.
+struct KeyGradients {
+  static int64_t Floats(const AttentionArgs& a) {
+    return RoundUp(a.keys, kTileKeys) * (Padded(a.key_dim) + Padded(a.value_dim));
+  }
+  KeyGradients(const AttentionArgs& a, float* memory)
+      : dk(memory), dv(dk + RoundUp(a.keys, kTileKeys) * Padded(a.key_dim)) {}
+
+  void Write(const AttentionArgs& a, int64_t example, int64_t kv_head) const {
+    for (int64_t key = 0; key < a.keys; ++key) {
+      int64_t row = a.KeyRow(example, key, kv_head);
+      WriteRow(a.dtype, a.dk, row * a.key_dim, a.key_dim, dk + key * Padded(a.key_dim));
+      WriteRow(a.dtype, a.dv, row * a.value_dim, a.value_dim, dv + key * Padded(a.value_dim));
+    }
+  }
+
+  float *dk, *dv;
+};
+
+class Backward {
+ public:
+  Backward(const AttentionArgs& a, Carver& carver)
+      : a_(a),
+        walk_(a, carver),
+        dlogits_(carver.Take(kLogits)),
+        q_rows_(carver.Take(kBlockStrips * RowFloats(a.key_dim))),
+        q_columns_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
+        dout_rows_(carver.Take(kBlockStrips * RowFloats(a.value_dim))),
+        dout_columns_(carver.Take(kBlockStrips * ColumnFloats(a.value_dim))),
+        dq_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
+        row_(carver.Take(Max(a.key_dim, a.value_dim))) {}
+
+  // Writes a block's dq, and adds its share of dk and dv.
+  void Run(Head head, int64_t block, KeyGradients sums) {
+    const int64_t h = a_.key_dim, v = a_.value_dim;
+    Pack(head, block);
+    Fill(dq_, walk_.strip_count * ColumnFloats(h), 0);
+    walk_.Each(q_columns_, [&](int s) {
+      Differentiate(s);
+      int64_t queries = walk_.strips[s].count;
+      Multiply<true>({kTileKeys, RoundUp(v, kLanes), queries, walk_.logits, kStripQueries, 1,
+                      dout_rows_ + s * RowFloats(v), RowStride(v),
+                      sums.dv + walk_.first * Padded(v), Padded(v)});
+      Multiply<true>({kTileKeys, RoundUp(h, kLanes), queries, dlogits_, kStripQueries, 1,
+                      q_rows_ + s * RowFloats(h), RowStride(h), sums.dk + walk_.first * Padded(h),
+                      Padded(h)});
+      Multiply<true>({RoundUp(h, kGemmRows), kStripQueries, walk_.count, walk_.keys, 1, RowStride(h),
+                      dlogits_, kStripQueries, dq_ + s * ColumnFloats(h), kStripQueries});
+    });
+    float scales[kStripQueries];
+    Fill(scales, kStripQueries, a_.scale);
+    for (int s = 0; s < walk_.strip_count; ++s) {
+      walk_.strips[s].Write(a_, head, dq_ + s * ColumnFloats(h), scales, h, row_, a_.dq);
+    }
+  }
+
+  // Adds a block's logit gradients to a [queries, keys] matrix.
+  void AddToBias(Head head, int64_t block, float* dbias) {
+    Pack(head, block);
+    walk_.Each(q_columns_, [&](int s) {
+      Differentiate(s);
+      const Strip& strip = walk_.strips[s];
+      for (int64_t i = 0; i < strip.count; ++i) {
+        float* row = dbias + (strip.first + i) * a_.keys + walk_.first;
+        for (int j = 0; j < walk_.count; ++j) row[j] += dlogits_[j * kStripQueries + i];
+      }
+    });
+  }
+
+ private:
+  void Pack(Head head, int64_t block) {
+    const int64_t h = a_.key_dim, v = a_.value_dim;
+    walk_.Start(head, block);
+    const float* lse = a_.lse + (head.example * a_.heads + head.index) * a_.queries;
+    for (int s = 0; s < walk_.strip_count; ++s) {
+      const Strip& strip = walk_.strips[s];
+      float* dout = dout_rows_ + s * RowFloats(v);
+      PackQueries(a_, head, strip, q_rows_ + s * RowFloats(h), q_columns_ + s * ColumnFloats(h));
+      strip.Read(a_, head, a_.dout, v, dout);
+      TransposeStrip(dout, v, dout_columns_ + s * ColumnFloats(v));
+      Fill(lse_[s], kStripQueries, kInfinity);  // gives probabilities of 0
+      Fill(expected_[s], kStripQueries, 0);
+      for (int i = 0; i < strip.count; ++i, dout += RowStride(v)) {
+        ReadRow(a_.dtype, a_.out, a_.QueryRow(head.example, strip.first + i, head.index) * v, v, row_);
+        Floats products{};
+        for (int64_t d = 0; d < v; d += kLanes) products += Load(row_ + d) * Load(dout + d);
+        expected_[s][i] = Sum(products);
+        if (lse[strip.first + i] != -kInfinity) lse_[s][i] = lse[strip.first + i];
+      }
+    }
+  }
+
+  // Leaves the probabilities, after dropout, in the walk's logits, and fills dlogits_.
+  void Differentiate(int s) {
+    Multiply<false>({kTileKeys, kStripQueries, a_.value_dim, walk_.values, RowStride(a_.value_dim),
+                     1, dout_columns_ + s * ColumnFloats(a_.value_dim), kStripQueries, dlogits_,
+                     kStripQueries});
+    float *logits = walk_.logits, *dlogits = dlogits_;
+    const float inverse_cap = a_.cap > 0 ? 1 / a_.cap : 0;
+    const bool dropout = a_.seeds;
+    for (int i = 0; i < kStripQueries; i += kLanes) {
+      const Floats lse = Load(lse_[s] + i), expected = Load(expected_[s] + i);
+#pragma GCC unroll 2
+      for (int j = 0; j < kTileKeys; ++j) {
+        const int at = j * kStripQueries + i;
+        Floats logit = Load(logits + at), probability = ExpOfNonPositive(logit - lse);
+        Floats kept = dropout ? walk_.Kept(walk_.strips[s], j, i) : Splat(1);
+        Floats dlogit = probability * (Load(dlogits + at) * kept - expected);
+        if (inverse_cap > 0) {
+          Floats tanh = Max(Splat(-1), logit * inverse_cap);  // finite where masked
+          dlogit *= 1.f - tanh * tanh;
+        }
+        Store(logits + at, probability * kept);
+        Store(dlogits + at, dlogit);
+      }
+    }
+  }
+
+  const AttentionArgs& a_;
+  KeyWalk walk_;
+  float *dlogits_, *q_rows_, *q_columns_, *dout_rows_, *dout_columns_, *dq_, *row_;
+  float lse_[kBlockStrips][kStripQueries];
+  float expected_[kBlockStrips][kStripQueries];  // dout . out
+};
+
+}  // namespace
+
+CpuJob* AttentionForward(const AttentionArgs& a, int64_t) {
+  const int64_t blocks = CeilDiv(a.queries, kBlockQueries);
+  JobSize size{a.examples * a.heads * blocks, WorkerFloats<Forward>(a)};
+  return MakeJob(size, [=](int64_t task, JobMemory memory) {
+    Carver carver(memory.worker);
+    Head head{task / blocks / a.heads, static_cast<int32_t>(task / blocks % a.heads)};
+    // Late blocks see the most keys, so they go first.
+    Forward(a, carver).Run(head, blocks - 1 - task % blocks);
+  });
+}
+
+CpuJob* AttentionBackward(const AttentionArgs& a, int64_t threads) {
+  // One task owns a key/value head's sums. With too few such heads to fill the threads, several
+  // tasks share each head's queries, and the last to finish adds up their sums.
+  const int64_t blocks = CeilDiv(a.queries, kBlockQueries), units = blocks * a.heads_per_kv();
+  const int64_t owners = a.examples * a.kv_heads;
+  const int64_t parts = Min(units, CeilDiv(2 * threads, owners));
+  const int64_t own = WorkerFloats<Backward>(a), floats = KeyGradients::Floats(a);
+  JobSize size = parts == 1 ? JobSize{owners, own + floats, 0, owners}
+                            : JobSize{owners * parts, own, owners * parts * floats, owners};
+  return MakeJob(size, [=](int64_t task, JobMemory memory) {
+    const int64_t owner = task / parts, part = task % parts;
+    const int64_t example = owner / a.kv_heads, kv_head = owner % a.kv_heads;
+    float* all_sums = parts == 1 ? memory.worker + own : memory.shared + owner * parts * floats;
+    float* sums = all_sums + part * floats;
+    Fill(sums, floats, 0);
+    Carver carver(memory.worker);
+    Backward worker(a, carver);
+    for (int64_t unit = part; unit < units; unit += parts) {
+      int32_t head = kv_head * a.heads_per_kv() + unit % a.heads_per_kv();
+      worker.Run({example, head}, unit / a.heads_per_kv(), KeyGradients(a, sums));
+    }
+    if (FinishedLast(memory.counters + owner, parts)) {
+      SumIntoFirst(all_sums, parts, floats);
+      KeyGradients(a, all_sums).Write(a, example, kv_head);
+    }
+  });
+}
+
+CpuJob* AttentionBiasGradient(const AttentionArgs& a, int64_t) {
+  const int64_t blocks = CeilDiv(a.queries, kBlockQueries);
+  JobSize size{BiasUsers::Matrices(a) * blocks, WorkerFloats<Backward>(a)};
+  return MakeJob(size, [=](int64_t task, JobMemory memory) {
+    const int64_t matrix = task / blocks, block = task % blocks, first = block * kBlockQueries;
+    float* dbias = a.dbias.data + matrix * a.queries * a.keys;
+    Fill(dbias + first * a.keys, Min<int64_t>(kBlockQueries, a.queries - first) * a.keys, 0);
+    Carver carver(memory.worker);
+    Backward worker(a, carver);
+    const BiasUsers users(a, matrix);
+    for (int64_t example = 0; example < users.examples; ++example) {
+      for (int32_t head = 0; head < users.heads; ++head) {
+        worker.AddToBias({users.first_example + example, users.first_head + head}, block, dbias);
+      }
+    }
+  });
+}
+
+}  // namespace te_praxis::TE_PRAXIS_ISA

@@ -1,0 +1,208 @@
+// The tiles of CPU attention, and the logits between them.
+//
+// Logits are held as [keys, queries], a query to a lane, so the softmax needs no reduction across
+// lanes. A task packs a block of query strips once; each key tile is then read once for them all.
+#pragma once
+#include "native/attention/attention.h"
+#include "native/common/cpu_gemm.h"
+#include "native/common/cpu_kernel.h"
+
+namespace te_praxis::TE_PRAXIS_ISA {
+
+constexpr int kStripQueries = 48;  // a whole number of three-vector panels at every vector width
+constexpr int kTileKeys = 64;
+constexpr int kBlockStrips = 6;
+constexpr int kBlockQueries = kBlockStrips * kStripQueries;
+constexpr int kLogits = kTileKeys * kStripQueries;
+
+// The extra cache line keeps a tile's rows from sharing a few cache sets.
+TE_PRAXIS_INLINE int64_t RowStride(int64_t dim) { return Padded(dim) + 16; }
+
+// Reads `count` of a tile's `rows` rows, `gap` rows apart in the array; the rest are zeros.
+inline void ReadTile(DType dtype, const void* array, int64_t first_row, int64_t gap, int64_t dim,
+                     int count, int rows, float* tile) {
+  for (int i = 0; i < count; ++i) {
+    ReadRow(dtype, array, (first_row + i * gap) * dim, dim, tile + i * RowStride(dim));
+  }
+  Fill(tile + count * RowStride(dim), (rows - count) * RowStride(dim), 0);
+}
+
+// [queries, dim] to [dim, queries].
+inline void TransposeStrip(const float* __restrict rows, int64_t dim, float* __restrict columns) {
+  for (int64_t d = 0; d < dim; ++d) {
+    for (int i = 0; i < kStripQueries; ++i) columns[d * kStripQueries + i] = rows[i * RowStride(dim) + d];
+  }
+}
+
+struct Head {
+  int64_t example;
+  int32_t index;
+};
+
+struct Strip {
+  void Describe(const AttentionArgs& a, Head head, int32_t first_query) {
+    first = first_query;
+    count = Min(kStripQueries, a.queries - first);
+    span = Span::Of(a.QueryTag(head.example, first));
+    for (int i = 0; i < kStripQueries; ++i) {
+      Tag tag = a.QueryTag(head.example, first + i);
+      span = span.With(Span::Of(tag));
+      segment[i] = tag.segment;
+      position[i] = tag.first;
+      if (a.seeds) noise[i] = Noise(a.seeds[(head.example * a.heads + head.index) * 2], tag.index);
+    }
+  }
+
+  // Reads this strip of an array that is laid out as q is.
+  void Read(const AttentionArgs& a, Head head, const void* array, int64_t dim, float* rows) const {
+    ReadTile(a.dtype, array, a.QueryRow(head.example, first, head.index), a.heads, dim, count,
+             kStripQueries, rows);
+  }
+
+  // Writes [dim, queries], times each query's factor, to such an array.
+  void Write(const AttentionArgs& a, Head head, const float* columns, const float* factors,
+             int64_t dim, float* row, void* array) const {
+    for (int i = 0; i < count; ++i) {
+      for (int64_t d = 0; d < dim; ++d) row[d] = columns[d * kStripQueries + i] * factors[i];
+      WriteRow(a.dtype, array, a.QueryRow(head.example, first + i, head.index) * dim, dim, row);
+    }
+  }
+
+  int32_t first, count;
+  Span span;
+  int32_t segment[kStripQueries], position[kStripQueries];
+  uint32_t noise[kStripQueries];
+};
+
+// Walks the key tiles of one head, for a block of strips.
+class KeyWalk {
+ public:
+  KeyWalk(const AttentionArgs& a, Carver& carver)
+      : keys(carver.Take(kTileKeys * RowStride(a.key_dim))),
+        values(carver.Take(kTileKeys * RowStride(a.value_dim))),
+        logits(carver.Take(kLogits)),
+        a_(a) {}
+
+  void Start(Head head, int64_t block) {
+    head_ = head;
+    int32_t first_query = block * kBlockQueries;
+    strip_count = Min<int64_t>(kBlockStrips, CeilDiv(a_.queries - first_query, kStripQueries));
+    for (int s = 0; s < strip_count; ++s) strips[s].Describe(a_, head, first_query + s * kStripQueries);
+  }
+
+  // Calls visit(strip index) with `logits` ready, for each pair that is not wholly masked.
+  // `queries` holds each strip as [key_dim, queries], already scaled.
+  template <class Visit>
+  void Each(const float* queries, Visit visit) {
+    for (first = 0; first < a_.keys; first += kTileKeys) {
+      count = Min(kTileKeys, a_.keys - first);
+      Span span = Span::Of(a_.KeyTag(head_.example, first));
+      for (int j = 1; j < kTileKeys; ++j) span = span.With(Span::Of(a_.KeyTag(head_.example, first + j)));
+      bool read = false;
+      for (int s = 0; s < strip_count; ++s) {
+        const Strip& strip = strips[s];
+        if (SeesNone(strip.span, span)) continue;
+        int shown = a_.mask.data ? CountShown(strip) : strip.count * count;
+        if (shown == 0) continue;
+        if (!read) ReadKeysAndValues();
+        read = true;
+        Multiply<false>({kTileKeys, kStripQueries, a_.key_dim, keys, RowStride(a_.key_dim), 1,
+                         queries + s * Padded(a_.key_dim) * kStripQueries, kStripQueries, logits,
+                         kStripQueries});
+        if (a_.bias.data) AddBias(strip);
+        if (a_.cap > 0) Cap();
+        if (!SeesAll(strip.span, span)) ApplyTags(strip);
+        if (shown < strip.count * count) ApplyMask(strip);
+        visit(s);
+      }
+    }
+  }
+
+  // What dropout multiplies key j's probabilities by, for the queries from i on.
+  TE_PRAXIS_INLINE Floats Kept(const Strip& strip, int j, int i) const {
+    Bits bits = Scramble(Load<Bits>(strip.noise + i) + noise_[j]);
+    return bits >= a_.drop_below ? Splat(a_.kept_scale) : Floats{};
+  }
+
+  float *const keys, *const values, *const logits;
+  Strip strips[kBlockStrips];
+  int strip_count = 0;
+  int32_t first = 0, count = 0;  // the current tile's keys
+
+ private:
+  void ReadKeysAndValues() {
+    int64_t row = a_.KeyRow(head_.example, first, head_.index / a_.heads_per_kv());
+    ReadTile(a_.dtype, a_.k, row, a_.kv_heads, a_.key_dim, count, kTileKeys, keys);
+    ReadTile(a_.dtype, a_.v, row, a_.kv_heads, a_.value_dim, count, kTileKeys, values);
+    for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
+      uint32_t seed = a_.seeds[(head_.example * a_.heads + head_.index) * 2 + 1];
+      noise_[j] = Noise(seed, a_.KeyTag(head_.example, first + j).index);
+    }
+  }
+
+  template <class T>
+  T* TileRow(const Broadcast<T>& array, int64_t query) const {
+    return array.Matrix(head_.example, head_.index) + query * array.row_stride() + first;
+  }
+
+  int CountShown(const Strip& strip) const {
+    int shown = 0;
+    for (int i = 0; i < strip.count; ++i) {
+      const uint8_t* row = TileRow(a_.mask, strip.first + i);
+      for (int j = 0; j < count; ++j) shown += row[j] != 0;
+    }
+    return shown;
+  }
+
+  void AddBias(const Strip& strip) {
+    for (int i = 0; i < strip.count; ++i) {
+      const float* row = TileRow(a_.bias, strip.first + i);
+      for (int j = 0; j < count; ++j) logits[j * kStripQueries + i] += row[j];
+    }
+  }
+
+  void Cap() {
+    float *x = logits, cap = a_.cap, inverse = 1 / cap;
+    for (int i = 0; i < kLogits; i += kLanes) Store(x + i, cap * Tanh(Load(x + i) * inverse));
+  }
+
+  void ApplyTags(const Strip& strip) {
+    for (int j = 0; j < kTileKeys; ++j) {
+      Tag key = a_.KeyTag(head_.example, first + j);
+      float* row = logits + j * kStripQueries;
+      for (int i = 0; i < kStripQueries; i += kLanes) {
+        Ints position = Load<Ints>(strip.position + i);
+        Ints sees = (Load<Ints>(strip.segment + i) == key.segment) & (position >= key.first) &
+                    (position <= key.last);
+        Store(row + i, sees ? Load(row + i) : Splat(-kInfinity));
+      }
+    }
+  }
+
+  void ApplyMask(const Strip& strip) {
+    for (int i = 0; i < strip.count; ++i) {
+      const uint8_t* row = TileRow(a_.mask, strip.first + i);
+      for (int j = 0; j < count; ++j) {
+        float& logit = logits[j * kStripQueries + i];
+        logit = row[j] ? logit : -kInfinity;
+      }
+    }
+  }
+
+  const AttentionArgs& a_;
+  Head head_{};
+  uint32_t noise_[kTileKeys];
+};
+
+// Reads a strip of q, scaled, as both [queries, key_dim] and [key_dim, queries].
+inline void PackQueries(const AttentionArgs& a, Head head, const Strip& strip, float* rows,
+                        float* columns) {
+  strip.Read(a, head, a.q, a.key_dim, rows);
+  for (int i = 0; i < strip.count; ++i) {
+    float* row = rows + i * RowStride(a.key_dim);
+    for (int d = 0; d < a.key_dim; d += kLanes) Store(row + d, Load(row + d) * a.scale);
+  }
+  TransposeStrip(rows, a.key_dim, columns);
+}
+
+}  // namespace te_praxis::TE_PRAXIS_ISA

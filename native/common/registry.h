@@ -1,0 +1,47 @@
+// The table of kernels. Each op's ffi.cc enters its own.
+#pragma once
+#include <functional>
+#include <memory>
+
+#include "native/common/call.h"
+#include "native/common/cpu_job.h"
+
+namespace te_praxis {
+
+struct Kernel {
+  std::function<std::unique_ptr<CpuJob>(Call&, int64_t threads)> cpu;
+  std::function<LaunchError(Call&, void* stream)> cuda;
+};
+
+std::map<std::string, Kernel, std::less<>>& Kernels();
+
+// Throws std::invalid_argument for an unknown name.
+const Kernel& FindKernel(std::string_view name);
+
+template <class Args>
+bool Register(const char* name, Args (*decode)(Call&),
+              std::vector<CpuJob* (*)(const Args&, int64_t)> by_instruction_set,
+              LaunchError (*launch)(const Args&, void*)) {
+  Kernel& kernel = Kernels()[name];
+  kernel.cpu = [=](Call& call, int64_t threads) {
+    auto plan = by_instruction_set[static_cast<int>(ActiveInstructionSet())];
+    return std::unique_ptr<CpuJob>(plan(decode(call), threads));
+  };
+  kernel.cuda = [=](Call& call, void* stream) {
+    return launch ? launch(decode(call), stream) : "this build has no CUDA kernels";
+  };
+  return true;
+}
+
+#ifdef TE_PRAXIS_WITH_CUDA
+#define TE_PRAXIS_LAUNCHER(function) cuda::function
+#else
+#define TE_PRAXIS_LAUNCHER(function) nullptr
+#endif
+
+#define TE_PRAXIS_REGISTER(name, function, decode)                                             \
+  const bool k##function##Registered = Register<decltype(decode(std::declval<Call&>()))>(      \
+      name, decode, {portable::function, avx2::function, avx512::function}, \
+      TE_PRAXIS_LAUNCHER(function))
+
+}  // namespace te_praxis

@@ -1,0 +1,81 @@
+// Float vectors as wide as this build's instruction set, and their arithmetic.
+#pragma once
+#include "native/common/half.h"
+
+namespace te_praxis::TE_PRAXIS_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class Vector = Floats>
+TE_PRAXIS_INLINE Vector Load(const void* from) {
+  Vector v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+TE_PRAXIS_INLINE void Store(float* to, Floats v) { __builtin_memcpy(to, &v, sizeof v); }
+
+// Subtracting zero is exact, so the compiler drops it; adding zero is not, for -0.
+TE_PRAXIS_INLINE Floats Splat(float value) { return value - Floats{}; }
+
+TE_PRAXIS_INLINE Ints LaneIndex() {
+  Ints index;
+  for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+  return index;
+}
+
+TE_PRAXIS_INLINE float Sum(Floats v) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
+TE_PRAXIS_INLINE float Largest(Floats v) {
+  float largest = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = Max(largest, v[lane]);
+  return largest;
+}
+
+// exp(x) = power * (1 + excess), for |x| <= 88.
+struct ExpParts {
+  Floats power, excess;
+};
+
+TE_PRAXIS_INLINE ExpParts SplitExp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  Floats rounded = x * 1.44269504f + kRounder;
+  Floats n = rounded - kRounder;
+  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
+  Floats series = (((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
+  return {BitCast<Floats>(BitCast<Bits>(rounded) << 23), series * (r * r) + r};
+}
+
+// Exactly 0 below -87, so that masked positions contribute nothing. NaN stays NaN.
+TE_PRAXIS_INLINE Floats ExpOfNonPositive(Floats x) {
+  auto [power, excess] = SplitExp(x);
+  return x < -87.f ? Floats{} : power * excess + power;
+}
+
+TE_PRAXIS_INLINE Floats Exp(Floats x) { return ExpOfNonPositive(Min(Splat(88.f), x)); }
+
+// Through expm1, which keeps the relative error small near 0, where capped logits live.
+TE_PRAXIS_INLINE Floats Tanh(Floats x) {
+  auto [power, excess] = SplitExp(Max(Splat(-20.f), Min(Splat(20.f), x + x)));
+  Floats expm1 = power * excess + (power - 1.f);
+  return expm1 / (expm1 + 2.f);
+}
+
+TE_PRAXIS_INLINE Floats Reciprocal(Floats x) { return 1.f / x; }
+
+}  // namespace te_praxis::TE_PRAXIS_ISA

@@ -1,0 +1,58 @@
+// Types that kernels share on every platform.
+#pragma once
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define TE_PRAXIS_INLINE __host__ __device__ __forceinline__
+#define TE_PRAXIS_DEVICE __device__ __forceinline__
+#else
+// Always inlined, so that the linker cannot give a baseline caller a copy built for AVX-512.
+#define TE_PRAXIS_INLINE inline __attribute__((always_inline))
+#define TE_PRAXIS_DEVICE TE_PRAXIS_INLINE
+#endif
+
+namespace te_praxis {
+
+enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt32, kUInt32, kBool, kUInt8 };
+
+constexpr float kInfinity = __builtin_huge_valf();
+
+TE_PRAXIS_INLINE constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+TE_PRAXIS_INLINE constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+template <class T>
+TE_PRAXIS_INLINE constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+TE_PRAXIS_INLINE constexpr T Max(T a, T b) {
+  return a > b ? a : b;
+}
+
+// A [groups, batch, heads, rows, columns] array whose batch, heads and rows may each be 1.
+// Groups are the dimensions that vmap added.
+template <class T>
+struct Broadcast {
+  T* data = nullptr;
+  int64_t group_size = 1;  // examples in a group, before broadcasting
+  int64_t batch = 1, heads = 1, rows = 1, columns = 0;
+
+  // `example` counts through all groups.
+  TE_PRAXIS_INLINE T* Matrix(int64_t example, int64_t head) const {
+    int64_t own_example = batch == 1 ? example / group_size : example;
+    return data + (own_example * heads + (heads == 1 ? 0 : head)) * rows * columns;
+  }
+  TE_PRAXIS_INLINE int64_t row_stride() const { return rows == 1 ? 0 : columns; }
+};
+
+// Device memory that XLA lends to one call.
+struct Scratch {
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// A CUDA launcher returns null, or a static description of what failed.
+using LaunchError = const char*;
+
+}  // namespace te_praxis

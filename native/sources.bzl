@@ -1,0 +1,29 @@
+"""What gets compiled, and how. Literals only: tools/gpu_host.py reads this file without Bazel."""
+
+CORE_SOURCES = ["common/call.cc", "common/cpu_job.cc", "common/registry.cc"]
+
+HANDLER_SOURCES = ["common/ffi.cc"]
+
+# Each has an ffi.cc and a cpu.cc.
+OPS = ["activation", "attention", "norm", "rope", "softmax"]
+
+CUDA_SOURCES = [
+    "attention/cuda_backward.cu",
+    "attention/cuda.cu",
+    "activation/cuda.cu",
+    "common/cuda_rows.cu",
+    "norm/cuda.cu",
+    "rope/cuda.cu",
+    "softmax/cuda.cu",
+]
+
+CPU_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"]
+
+# On processors other than x86-64 all three are built without flags, and the first is used.
+INSTRUCTION_SETS = {
+    "portable": [],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mf16c"],
+}
+
+NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]

@@ -1,0 +1,26 @@
+"""Compiles one .cu file to an object that cc_binary can link."""
+
+load("//native:sources.bzl", "NVCC_FLAGS")
+
+def _cuda_object_impl(ctx):
+    host = ctx.attr._cc_toolchain[cc_common.CcToolchainInfo].compiler_executable
+    output = ctx.actions.declare_file(ctx.label.name + ".pic.o")
+    ctx.actions.run(
+        executable = ctx.file._nvcc,
+        arguments = NVCC_FLAGS + [ctx.attr.gencode, "-ccbin", host, "-I.", "-c", ctx.file.src.path, "-o", output.path],
+        inputs = [ctx.file.src] + ctx.files.hdrs + ctx.files._toolkit,
+        outputs = [output],
+        env = {"PATH": "/usr/local/bin:/usr/bin:/bin"},
+        mnemonic = "Nvcc",
+    )
+    return [DefaultInfo(files = depset([output]))]
+
+cuda_object = rule(_cuda_object_impl, attrs = {
+    "src": attr.label(allow_single_file = [".cu"]),
+    "hdrs": attr.label_list(allow_files = True),
+    # One pass to PTX serves every card, and the PTX is kept for later ones.
+    "gencode": attr.string(default = "-gencode=arch=compute_80,code=[sm_80,sm_90,sm_100,compute_80]"),
+    "_nvcc": attr.label(default = "@cuda//:nvcc", allow_single_file = True),
+    "_toolkit": attr.label(default = "@cuda//:toolkit"),
+    "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+})

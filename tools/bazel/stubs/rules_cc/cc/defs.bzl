@@ -1,0 +1,6 @@
+"""The C++ rules are built into Bazel 7."""
+
+cc_binary = native.cc_binary
+cc_library = native.cc_library
+cc_toolchain = native.cc_toolchain
+cc_toolchain_suite = native.cc_toolchain_suite
