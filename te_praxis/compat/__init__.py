@@ -1,0 +1,13 @@
+"""Lets the unmodified Praxis and Paxml 1.4.0 wheels run on current JAX.
+
+There is one file for each library that is patched. A patch is applied just after its module is
+first imported, so installing them imports nothing.
+"""
+
+from te_praxis.compat import for_jax, for_lingvo, for_orbax, for_paxml, for_praxis, hooks
+
+_PATCHED_LIBRARIES = (for_jax, for_lingvo, for_orbax, for_paxml, for_praxis)
+
+
+def install() -> None:
+    hooks.install()

@@ -1,0 +1,74 @@
+"""Names that Pax uses and that JAX and NumPy have removed. They return only if Pax is imported."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from te_praxis.compat.hooks import after_import, supply
+
+PMAP_AXIS = "batch"  # praxis.base_layer.PMAP_PARALLEL_AXIS_NAME
+
+
+def _before_pax(patch: Any) -> Any:
+    """These packages' __init__ files are empty, so this runs before any of their code."""
+    for package in ("lingvo", "praxis"):
+        after_import(package)(patch)
+    return patch
+
+
+@_before_pax
+def restore_moved_names(_: object) -> None:
+    """These still exist, under other names."""
+    import jax
+    import jax.lib
+    import jaxlib.xla_client
+    import numpy as np
+
+    for name in ("map", "flatten", "unflatten", "leaves", "structure"):
+        supply(jax, f"tree_{name}", getattr(jax.tree, name))
+    supply(jax.lib, "xla_client", jaxlib.xla_client)
+    supply(jax.core, "InconclusiveDimensionOperation", jax.errors.InconclusiveDimensionOperation)
+    supply(np, "unicode_", np.str_)
+
+
+@_before_pax
+def restore_spmd_mode(_: object) -> None:
+    """JAX now always allows what `spmd_mode("allow_all")` did."""
+    import jax
+
+    supply(jax, "spmd_mode", lambda mode: contextlib.nullcontext())
+
+
+@_before_pax
+def restore_auto_sharding_marker(_: object) -> None:
+    """Paxml names `pjit.AUTO` in an isinstance test on every run."""
+    import jax.experimental.pjit
+
+    class Auto:
+        def __init__(self, *_: object) -> None:
+            raise NotImplementedError(
+                "This JAX has no XLA auto-sharding. Remove --enable_auto_sharding."
+            )
+
+    supply(jax.experimental.pjit, "AUTO", Auto)
+
+
+@_before_pax
+def restore_device_put_replicated(_: object) -> None:
+    """Experiments with no mesh use it to lay out their state for pmap."""
+    import jax
+    import numpy as np
+
+    def device_put_replicated(tree: Any, devices: Sequence[jax.Device]) -> Any:
+        mesh = jax.sharding.Mesh(np.array(devices), (PMAP_AXIS,))
+        sharding = jax.NamedSharding(mesh, jax.P(PMAP_AXIS))
+
+        def replicate(leaf: Any) -> jax.Array:
+            row = jax.numpy.asarray(leaf)[None]
+            copies = [jax.device_put(row, device, may_alias=False) for device in devices]
+            shape = (len(devices), *row.shape[1:])
+            return jax.make_array_from_single_device_arrays(shape, sharding, copies)
+
+        return jax.tree.map(replicate, tree)
+
+    supply(jax, "device_put_replicated", device_put_replicated)

@@ -1,0 +1,17 @@
+"""Native kernels as JAX primitives, and the choice of a backend for each call."""
+
+from te_praxis.kernels.backends import Backend, BackendError, check_backend, register_backend
+from te_praxis.kernels.inspection import Choice, choices
+from te_praxis.kernels.manual import with_common_variance
+from te_praxis.kernels.primitive import Kernel
+
+__all__ = [
+    "Backend",
+    "BackendError",
+    "Choice",
+    "Kernel",
+    "check_backend",
+    "choices",
+    "register_backend",
+    "with_common_variance",
+]

@@ -1,0 +1,30 @@
+"""Loads the native extension, and registers its handlers with XLA."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import jax
+
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+
+
+def extension() -> ModuleType:
+    try:
+        return importlib.import_module("te_praxis._native")
+    except ImportError as error:
+        raise ImportError(
+            f"te_praxis's native extension cannot be loaded ({error}). "
+            "Build it with `./run setup` or `pip install .` in the checkout."
+        ) from error
+
+
+@functools.cache
+def platforms() -> frozenset[str]:
+    """The platforms that this build has kernels for. The first call registers them."""
+    native = extension()
+    handlers = native.handlers()
+    for platform, handler in handlers.items():
+        for name in native.kernel_names():
+            jax.ffi.register_ffi_target(f"te_praxis_{name}", handler, _XLA_PLATFORMS[platform])
+    return frozenset(handlers)

@@ -1,0 +1,33 @@
+"""Praxis templates on the fused kernels.
+
+Each is a subclass of the stock layer, with its fields, variables, initial values and results, so
+it fits any `*_tpl` field that takes the stock one. `te_praxis.accelerate` puts them all in.
+"""
+
+from te_praxis.compat import versions
+
+versions.check_pax()
+
+from te_praxis.layers.attention import (  # noqa: E402
+    DotProductAttention,
+    GroupedQueryAttention,
+    MultiQueryDotProductAttention,
+)
+from te_praxis.layers.mlp import MLP  # noqa: E402
+from te_praxis.layers.models import TransformerLm  # noqa: E402
+from te_praxis.layers.norms import LayerNorm, RmsNorm  # noqa: E402
+from te_praxis.layers.rotary import RotaryPositionalEmbedding  # noqa: E402
+from te_praxis.layers.transformer import StackedTransformer, TransformerLayer  # noqa: E402
+
+__all__ = [
+    "MLP",
+    "DotProductAttention",
+    "GroupedQueryAttention",
+    "LayerNorm",
+    "MultiQueryDotProductAttention",
+    "RmsNorm",
+    "RotaryPositionalEmbedding",
+    "StackedTransformer",
+    "TransformerLayer",
+    "TransformerLm",
+]

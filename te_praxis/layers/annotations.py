@@ -1,0 +1,133 @@
+"""Names the logical dimensions behind Praxis's sharding annotations, and writes them from rules."""
+
+import dataclasses
+from typing import Any
+
+import fiddle as fdl
+from praxis import base_layer
+from praxis import layers as stock
+from praxis.layers import grouped_query_attention, multi_query_attention
+
+from te_praxis.layers import templates
+from te_praxis.parallel import AxisRules
+from te_praxis.parallel.mesh import names
+from te_praxis.parallel.rules import PRESETS
+
+_RESIDUAL = "batch residual_sequence residual_embed"
+_HEADS = "batch sequence heads _"
+_LOGITS = "batch sequence vocab"
+_LOOKUP = {"emb_out_split_dims_mapping": _RESIDUAL}
+_PROJECTION = {"proj": "embed heads _", "dconv": "heads _"}
+
+ATTENTION = (
+    stock.DotProductAttention,
+    multi_query_attention.MultiQueryDotProductAttention,
+    grouped_query_attention.GroupedQueryAttention,
+)
+
+# For each class: its weight annotations, then its activation annotations. Later rows win.
+_DIMENSIONS: dict[type, tuple[dict[str, str], dict[str, str]]] = {
+    ATTENTION[0]: (_PROJECTION, {"blnh": _HEADS, "bld": _RESIDUAL}),
+    ATTENTION[1]: (
+        {**_PROJECTION, "proj_headless": "embed _"},
+        {"blnh": _HEADS, "blh": "batch sequence _", "bld": _RESIDUAL},
+    ),
+    ATTENTION[2]: (
+        {"dnh": "embed heads _", "dkh": "embed heads _"},
+        {"btnh": _HEADS, "bskh": _HEADS, "btd": _RESIDUAL},
+    ),
+    stock.TransformerFeedForward: (
+        {"ffn0": "embed mlp", "ffn1": "mlp embed"},
+        {"ffn0": "batch sequence mlp", "ffn1": _RESIDUAL},
+    ),
+    stock.TransformerFeedForwardMoe: (
+        {"me": "_ _", "emh": "expert _ mlp", "ehm": "expert mlp _"},
+        {
+            **{name: "expert" + " _" * (len(name) - 1) for name in ("gs", "gsm", "gec", "gsec", "gecs")},
+            **{"egcm": "expert _ _ _", "gecm": "expert _ _ _", "egch": "expert _ _ mlp"},
+        },
+    ),
+    stock.Embedding: ({"wt": "vocab embed"}, _LOOKUP),
+    stock.TrainablePositionalEmbedding: ({"wt": "_ embed"}, _LOOKUP),
+    stock.FullSoftmax: ({"wt": "embed vocab"}, {"out": _LOGITS}),
+    stock.SharedEmbeddingSoftmax: ({}, _LOOKUP),
+    stock.GShardSharedEmbeddingSoftmax: ({"wt": "vocab embed"}, {"out": _LOGITS, **_LOOKUP}),
+    stock.PipelinedTransformer: ({"stages": "stage"}, {"final_out": _RESIDUAL}),
+}
+
+
+def _annotations(config: Any) -> list[tuple[Any, str, str]]:
+    """Each annotation in a config, as the mapping that holds it, its field and its dimensions."""
+    found = []
+    for cls, (weights, activations) in _DIMENSIONS.items():
+        for node in templates.of_class(config, cls):
+            found += [(node.weight_split_dims_mapping, *item) for item in weights.items()]
+            found += [(node.activation_split_dims_mapping, *item) for item in activations.items()]
+    return found
+
+
+def mesh_axis_names(config: Any) -> list[str] | None:
+    layers = templates.of_class(config, base_layer.BaseLayer)
+    return next((list(node.mesh_axis_names) for node in layers if node.mesh_axis_names), None)
+
+
+def apply_rules(config: Any, rules: AxisRules) -> None:
+    """Replaces a config's annotations."""
+    if (axes := mesh_axis_names(config)) is not None:
+        rules.check_mesh(axes)
+    if rules.stage is None and templates.of_class(config, stock.PipelinedTransformer):
+        raise ValueError("The model is pipelined, so the rules need an axis for stage.")
+    for mapping, field, dimensions in _annotations(config):
+        setattr(mapping, field, rules.mapping(dimensions))
+
+
+def _named(entry: Any, axes: list[str] | None) -> tuple[str, ...]:
+    """Annotations may give axes by number, with -1 for none."""
+    parts = entry if isinstance(entry, list | tuple) else [entry]
+    return tuple(
+        (axes or [])[part] if isinstance(part, int) else part
+        for part in parts
+        if part is not None and part != -1
+    )
+
+
+def annotated(config: Any, dimension: str) -> tuple[str, ...]:
+    """The mesh axes that a config's annotations first give to a logical dimension."""
+    for mapping, field, dimensions in _annotations(config):
+        entries = dict(zip(dimensions.split(), getattr(mapping, field) or (), strict=False))
+        if axes := _named(entries.get(dimension), mesh_axis_names(config)):
+            return axes
+    return ()
+
+
+def implied_rules(config: Any) -> AxisRules:
+    """The rules that a config's own annotations come nearest to."""
+    fields = (field.name for field in dataclasses.fields(AxisRules))
+    return AxisRules(**{name: annotated(config, name) or None for name in fields})
+
+
+def split_residual_by_sequence(config: Any) -> None:
+    """Moves the tensor axis of the residual stream from features to tokens."""
+    tensor = annotated(config, "heads") or annotated(config, "mlp")
+    tokens = (*annotated(config, "sequence"), *tensor)
+    for mapping, field, dimensions in _annotations(config):
+        if tensor and dimensions == _RESIDUAL and (old := getattr(mapping, field)) is not None:
+            setattr(mapping, field, [old[0], tokens, None])
+
+
+def as_rules(value: Any) -> AxisRules:
+    if isinstance(value, str) and value in PRESETS:
+        return PRESETS[value]()
+    rules = fdl.build(value) if isinstance(value, fdl.Buildable) else value
+    if not isinstance(rules, AxisRules):
+        raise ValueError(
+            f"rules must be AxisRules, a Fiddle config of them or one of {list(PRESETS)}, "
+            f"but is {value!r}."
+        )
+    return rules
+
+
+def with_context_over_tensor_axis(rules: AxisRules) -> AxisRules:
+    """Gives the tensor axis to the sequence instead."""
+    keep = {name: getattr(rules, name) for name in ("batch", "embed", "expert", "stage")}
+    return AxisRules(sequence=names(rules.heads), **keep)

@@ -1,0 +1,99 @@
+"""What the three attention layers share: Praxis's conventions, on top of the attention op."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from te_praxis import ops, parallel
+from te_praxis.layers import collective, fallback
+from te_praxis.layers.masks import CompactMask, Mask
+from te_praxis.ops import attention_kernels
+from te_praxis.ops.attention import prepare
+from te_praxis.parallel import mesh as meshes
+from te_praxis.parallel.context import STRATEGIES
+
+
+def check_context_parallel(value: str | None) -> None:
+    if value is not None and value not in STRATEGIES:
+        raise ValueError(f"context_parallel must be None or one of {STRATEGIES}, but is {value!r}.")
+
+
+def _with_a_head_for_each_shard(x: jax.Array, heads: int, shards: int) -> jax.Array:
+    """Repeats key/value heads, so that every shard of the query heads has its own."""
+    wanted = math.lcm(x.shape[2], shards)
+    return jnp.repeat(x, wanted // x.shape[2], axis=2) if heads % wanted == 0 else x
+
+
+def attend(
+    layer: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    *,
+    annotation: Sequence[Any] | None,
+    zero_if_blind: bool,
+    bias: jax.Array | None = None,
+    **options: Any,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The attended values and the probabilities, as stock layers return them.
+
+    Probabilities are made by plain JAX, which `jit` drops unless the caller reads them. With a
+    compact mask they are None: it comes only from a stack that discards them.
+
+    Args:
+      mask: compact, or boolean with True where visible.
+      annotation: the sharding of [batch, tokens, heads, head_dim].
+      zero_if_blind: a query that sees no key gives zeros, and not the mean of all values.
+    """
+    check_context_parallel(layer.context_parallel)
+    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+    result_dtype, dtype = jnp.result_type(key, value), jnp.result_type(query, key, value)
+    batch_axes, token_axes, head_axes = (
+        collective.annotated_axes(layer, annotation, dim) for dim in range(3)
+    )
+    if head_axes:
+        shards = meshes.size(meshes.resolve(None), head_axes)
+        key, value = (_with_a_head_for_each_shard(x, heads, shards) for x in (key, value))
+    qkv: Any = [x.astype(dtype) for x in (query, key, value)]
+
+    if isinstance(mask, CompactMask):
+        options["visibility"], blind = mask, mask.blind_queries(batch, queries, keys)
+        blind = None if blind is None else blind[:, None]
+    else:
+        options["mask"], blind = mask, ~mask.any(axis=-1)
+    if bias is not None:
+        options["bias"] = bias
+
+    split = layer.context_parallel and token_axes and collective.splits_tokens(layer)
+    dense = "mask" in options or "bias" in options
+    if split and not fallback.is_stock(layer, _DENSE_CONTEXT if dense else None):
+        out = parallel.context_parallel_attention(
+            *qkv,
+            axis_name=token_axes,
+            strategy=layer.context_parallel,
+            batch_axis_name=batch_axes,
+            heads_axis_name=head_axes,
+            backend=layer.backend,
+            **options,
+        )
+    else:
+        out = ops.attention(*qkv, backend=layer.backend, **options)
+
+    probabilities = None
+    if "mask" in options:
+        operands, settings = prepare(*qkv, **options)
+        probabilities = attention_kernels.FORWARD.reference(**operands, **settings)["probabilities"]
+    if blind is not None and options.get("sinks") is None:
+        if probabilities is not None:
+            probabilities = jnp.where(blind[..., None], 1 / keys, probabilities)
+        if not zero_if_blind:
+            mean = jnp.repeat(qkv[2].mean(axis=1, keepdims=True), heads // key.shape[2], axis=2)
+            out = jnp.where(blind.transpose(0, 2, 1)[..., None], mean, out)
+    return out.astype(result_dtype), None if probabilities is None else probabilities.astype(key.dtype)
+
+
+_DENSE_CONTEXT = "context parallelism takes no dense mask or bias, so XLA gathers the keys"

@@ -1,0 +1,57 @@
+"""Masks that travel through Praxis's layers in compact form."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from praxis import py_utils
+
+from te_praxis.ops import Visibility
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompactMask(Visibility):
+    """Stands where Praxis passes a dense [batch, 1, queries, keys] mask.
+
+    Every array is [batch, length], so a pipeline can cut it into microbatches. Only fused layers
+    ever receive one: each hands a dense mask to any child that is not fused.
+    """
+
+    # PipelinedTransformer reads these two to shard the batch dimension.
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self)[0].shape
+
+    def blind_queries(self, batch: int, queries: int, keys: int) -> jax.Array | None:
+        """[batch, queries or 1]: True for queries that see no key. None if there can be none."""
+        if self.key_segment_ids is not None:
+            return ~self.dense(batch, queries, keys).any(axis=(1, 3))
+        if self.query_padding is not None:
+            return self.query_padding  # any other query sees itself
+        return None if self.key_padding is None else self.key_padding.all(axis=1, keepdims=True)
+
+
+type Mask = jax.Array | CompactMask
+
+
+def as_dense(mask: Mask | None, queries: jax.Array, keys: jax.Array | None) -> jax.Array | None:
+    """The mask that stock Praxis would have made for these [batch, length, ...] arrays."""
+    if not isinstance(mask, CompactMask):
+        return mask
+    assert keys is not None
+    visible = mask.dense(*queries.shape[:2], keys.shape[1])
+    return jnp.where(visible, 0, py_utils.get_large_negative_number(queries.dtype))
+
+
+def visible_in(mask: jax.Array) -> jax.Array:
+    """Reads a dense Praxis mask, where a large negative number hides a key."""
+    dtype = jnp.float16 if mask.dtype == jnp.float16 else jnp.float32
+    return mask >= py_utils.get_large_negative_number(dtype) * 0.5
+
+
+def is_padding(paddings: jax.Array) -> jax.Array:
+    """Praxis multiplies paddings by its large negative number, and cuts at half of that."""
+    return paddings > 0.5

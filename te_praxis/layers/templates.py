@@ -1,0 +1,27 @@
+"""Walks the templates of a Fiddle config."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import fiddle as fdl
+
+
+def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each config of a class, parents first, with its path and the config that holds it."""
+
+    def visit(node: Any, path: str, parent: Any) -> Iterator[tuple[str, Any, Any]]:
+        if isinstance(node, fdl.Buildable):
+            if isinstance(fdl.get_callable(node), type):
+                yield path, node, parent
+            for name, child in list(node.__arguments__.items()):
+                yield from visit(child, f"{path}.{name}".lstrip("."), node)
+        elif isinstance(node, list | tuple | dict):
+            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from visit(child, f"{path}[{key!r}]", parent)
+
+    return visit(node, path, None)
+
+
+def of_class(config: Any, *classes: type) -> list[Any]:
+    """The configs of these classes and their subclasses."""
+    return [node for _, node, _ in walk(config) if issubclass(fdl.get_callable(node), classes)]

@@ -1,0 +1,133 @@
+"""The transformer layer and the stack of them, which carry compact masks down to attention."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
+from praxis import base_layer, pax_fiddle
+from praxis.layers import checkpoint_policy, transformers
+
+from te_praxis.layers import attention, masks, mlp, norms
+from te_praxis.layers.masks import CompactMask, Mask
+
+LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
+
+
+class TransformerLayer(transformers.Transformer):
+    """Praxis's Transformer, with fused norms, attention and MLP as its default templates."""
+
+    ln_tpl: LayerTpl = base_layer.template_field(norms.LayerNorm)
+    tr_atten_tpl: LayerTpl = base_layer.template_field(attention.DotProductAttention)
+    tr_fflayer_tpl: LayerTpl = base_layer.template_field(mlp.MLP)
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        paddings: jax.Array,
+        attention_mask: Mask | None,
+        cross_inputs: jax.Array | None = None,
+        cross_attention_mask: Mask | None = None,
+        segment_pos: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+    ) -> tuple[jax.Array, Any]:
+        if type(self.self_attention) not in attention.FUSED:
+            attention_mask = masks.as_dense(attention_mask, inputs, inputs)
+        if self.use_cross_attention and type(self.cross_attention) not in attention.FUSED:
+            cross_attention_mask = masks.as_dense(cross_attention_mask, inputs, cross_inputs)
+        return super().__call__(
+            inputs,
+            paddings,
+            attention_mask,
+            cross_inputs,
+            cross_attention_mask,
+            segment_pos,
+            segment_ids,
+        )
+
+
+def _run_layer(
+    layer: Any,
+    inputs: jax.Array,
+    paddings: jax.Array,
+    mask: Mask | None,
+    cross_inputs: jax.Array | None,
+    cross_mask: Mask | None,
+    segment_pos: jax.Array | None,
+) -> jax.Array:
+    if type(layer) is not TransformerLayer:
+        mask = masks.as_dense(mask, inputs, inputs)
+        cross_mask = masks.as_dense(cross_mask, inputs, cross_inputs)
+    return layer(inputs, paddings, mask, cross_inputs, cross_mask, segment_pos=segment_pos)[0]
+
+
+class StackedTransformer(transformers.StackedTransformer):
+    """Praxis's StackedTransformer. It makes no dense mask unless it is given one."""
+
+    transformer_layer_params_tpl: LayerTpl | list[LayerTpl] = base_layer.template_field(
+        TransformerLayer
+    )
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        paddings: jax.Array,
+        segment_mask: Mask | None = None,
+        cross_inputs: jax.Array | None = None,
+        cross_paddings: jax.Array | None = None,
+        cross_segment_mask: Mask | None = None,
+        segment_pos: jax.Array | None = None,
+    ) -> jax.Array:
+        if segment_mask is None and (self.packed_input or self.fold_padding_with_segment_mask):
+            raise ValueError(f"{self.name} has packed or folded input, so it needs segment_mask.")
+        if self.use_cross_attention and (cross_inputs is None or cross_paddings is None):
+            raise ValueError(f"{self.name} has cross-attention: pass cross_inputs and cross_paddings.")
+        if self.use_cross_attention and self.packed_input and cross_segment_mask is None:
+            raise ValueError(f"{self.name} has packed input, so it needs cross_segment_mask.")
+
+        mask = self._self_mask(inputs, paddings, segment_mask)
+        cross_mask = None
+        if cross_inputs is not None:
+            cross_mask = self._cross_mask(cross_inputs, cross_paddings, cross_segment_mask)
+        run = _run_layer
+        if self.remat:
+            run = nn.remat(run, policy=checkpoint_policy.custom_policy(self.checkpoint_policy))
+        x = self.input_dropout(inputs) if self.input_dropout_prob > 0 else inputs
+        for layer in self.x_layers:
+            x = run(layer, x, paddings, mask, cross_inputs, cross_mask, segment_pos)
+            x = checkpoint_name(x, "transformer_layer_out")
+        return x
+
+    def _self_mask(self, inputs: jax.Array, paddings: jax.Array, segments: Mask | None) -> Mask:
+        if segments is not None and not isinstance(segments, CompactMask):
+            return transformers.compute_attention_masks_for_fprop(
+                inputs,
+                paddings,
+                self.mask_self_attention,
+                segments,
+                fold_padding_with_segment_mask=self.fold_padding_with_segment_mask,
+            )[0]
+        mask = segments or CompactMask()
+        if self.mask_self_attention:
+            mask = dataclasses.replace(mask, causal=True, key_prefix=None)
+        if self.fold_padding_with_segment_mask:
+            return mask
+        # Merged with any other mask, Praxis's padding mask hides padded queries' rows as well.
+        padding, merged = masks.is_padding(paddings), segments is not None or mask.causal
+        return dataclasses.replace(mask, key_padding=padding, query_padding=padding if merged else None)
+
+    def _cross_mask(self, inputs: jax.Array, paddings: Any, segments: Mask | None) -> Mask:
+        if segments is not None and not isinstance(segments, CompactMask):
+            padding = transformers.attentions.convert_paddings_to_mask(paddings, inputs.dtype)
+            return jax.numpy.minimum(padding, segments)
+        return dataclasses.replace(segments or CompactMask(), key_padding=masks.is_padding(paddings))
+
+
+def takes_compact_masks(template: LayerTpl) -> bool:
+    """Whether a stack's template is ours, inside any stock pipeline and scan."""
+    if template.cls is transformers.PipelinedTransformer:
+        template = template.pipeline_stage
+    if template.cls is transformers.StackedTransformerRepeated:
+        template = template.block
+    return template.cls is StackedTransformer

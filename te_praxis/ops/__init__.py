@@ -1,0 +1,28 @@
+"""Fused operations with reverse-mode gradients. They need JAX, and not Pax.
+
+Each takes float32, bfloat16 or float16, accumulates in float32 and returns its input's dtype.
+Each works under jit, grad, vmap, scan, remat and shard_map, and on a mesh.
+
+`backend` is "auto", which takes the fastest that can serve, or one of "cpu", "cuda", "cudnn" and
+"reference", which raises if it cannot. "reference" is plain JAX, so it alone also has forward-mode
+and higher derivatives.
+"""
+
+from te_praxis.ops.activation import ACTIVATIONS, bias_activation, gated_activation
+from te_praxis.ops.attention import attention
+from te_praxis.ops.norm import layer_norm, rms_norm
+from te_praxis.ops.rope import rope
+from te_praxis.ops.softmax import softmax
+from te_praxis.ops.visibility import Visibility
+
+__all__ = [
+    "ACTIVATIONS",
+    "Visibility",
+    "attention",
+    "bias_activation",
+    "gated_activation",
+    "layer_norm",
+    "rms_norm",
+    "rope",
+    "softmax",
+]

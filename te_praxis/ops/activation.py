@@ -1,0 +1,129 @@
+"""A bias and an activation, plain or gated, in one pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from te_praxis.kernels import Kernel
+from te_praxis.kernels.backends import Arrays
+from te_praxis.kernels.primitive import Call
+from te_praxis.ops import _checks, _gradients
+
+# In the order of `Activation` in native/activation/activation.h.
+_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
+}
+ACTIVATIONS = tuple(_FUNCTIONS)
+
+
+def _forward(
+    x: jax.Array,
+    bias: jax.Array | None = None,
+    up: jax.Array | None = None,
+    up_bias: jax.Array | None = None,
+    row_scale: jax.Array | None = None,
+    *,
+    activation: int,
+) -> Arrays:
+    def biased(values: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return _checks.widened(values) + (0 if bias is None else bias)
+
+    y = _FUNCTIONS[ACTIVATIONS[activation]](biased(x, bias))
+    if up is not None:
+        y *= biased(up, up_bias)
+    if row_scale is not None:
+        y *= row_scale[..., None]
+    return {"y": y.astype(x.dtype)}
+
+
+def _backward(
+    dy: jax.Array, activation: int, row_scale: jax.Array | None = None, **operands: jax.Array
+) -> Arrays:
+    return _gradients.pull_back(_forward, operands, dy, row_scale=row_scale, activation=activation)
+
+
+def _scratch(call: Call, operands: Arrays) -> int:
+    has_bias = "bias" in operands or "up_bias" in operands
+    return _gradients.partial_sums_bytes(call, operands) if has_bias else 0
+
+
+_OPERANDS = "x: ... f, bias: f, up: ... f, up_bias: f, row_scale: ..."
+FORWARD = Kernel("activation_forward", _forward, f"{_OPERANDS} -> y: ... f")
+BACKWARD = Kernel(
+    "activation_backward",
+    _backward,
+    f"{_OPERANDS}, dy: ... f -> dx: ... f, dbias: f, dup: ... f, dup_bias: f",
+    cuda_scratch=_scratch,
+)
+
+
+def _activate(
+    operands: Arrays, row_scale: ArrayLike | None, activation: str, backend: str
+) -> jax.Array:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, but is {activation!r}.")
+    if row_scale is not None:
+        rows = operands["x"].shape[:-1]
+        row_scale = _checks.floating("row_scale", row_scale, "...")
+        row_scale = _checks.broadcastable("row_scale", row_scale, rows, "one for each row")
+        operands = {**operands, "row_scale": jnp.broadcast_to(_checks.widened(row_scale), rows)}
+    options: dict[str, Any] = {"backend": backend, "activation": ACTIVATIONS.index(activation)}
+
+    def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
+        found = _gradients.by_operand(BACKWARD({**operands, "dy": dy}, **options))
+        if "row_scale" in operands:
+            unscaled = _forward(**{**operands, "row_scale": None}, activation=options["activation"])
+            found["row_scale"] = jnp.sum(_checks.widened(unscaled["y"]) * dy, axis=-1)
+        return found
+
+    return _gradients.apply(FORWARD, "y", operands, gradients, **options)
+
+
+def bias_activation(
+    x: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: str,
+    row_scale: ArrayLike | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """activation(x + bias) * row_scale.
+
+    `x` is [..., features], `bias` is [features], and `row_scale` is [...]: 1 - paddings, say.
+    `activation` is one of `ACTIVATIONS`; "gelu" is the tanh approximation.
+    """
+    x = _checks.floating("x", x, "... features")
+    operands = {"x": x, "bias": _checks.weights("bias", bias, x.shape[-1])}
+    return _activate(operands, row_scale, activation, backend)
+
+
+def gated_activation(
+    gate: ArrayLike,
+    up: ArrayLike,
+    gate_bias: ArrayLike | None = None,
+    up_bias: ArrayLike | None = None,
+    *,
+    activation: str,
+    row_scale: ArrayLike | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """activation(gate + gate_bias) * (up + up_bias) * row_scale. See `bias_activation`."""
+    gate = _checks.floating("gate", gate, "... features")
+    up = _checks.shaped("up", jnp.asarray(up), gate.shape, "the shape of gate")
+    _checks.same_dtype("up", up, "gate", gate)
+    operands = {
+        "x": gate,
+        "bias": _checks.weights("gate_bias", gate_bias, gate.shape[-1]),
+        "up": up,
+        "up_bias": _checks.weights("up_bias", up_bias, gate.shape[-1]),
+    }
+    return _activate(operands, row_scale, activation, backend)

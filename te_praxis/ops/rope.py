@@ -1,0 +1,69 @@
+"""Rotary position embeddings."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from te_praxis.kernels import Kernel
+from te_praxis.kernels.backends import Arrays
+from te_praxis.ops import _checks, _gradients
+
+
+def _rotate(
+    x: jax.Array, cos: jax.Array, sin: jax.Array, *, interleaved: bool, inverse: bool
+) -> Arrays:
+    wide = _checks.widened(x)
+    first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else jnp.split(wide, 2, -1)
+    cos, sin = cos[..., None, :], (-sin if inverse else sin)[..., None, :]
+    pair = [first * cos - second * sin, second * cos + first * sin]
+    y = jnp.stack(pair, -1).reshape(x.shape) if interleaved else jnp.concatenate(pair, -1)
+    return {"y": y.astype(x.dtype)}
+
+
+ROTATE = Kernel("rope", _rotate, "x: ... n h, cos: ... p, sin: ... p -> y: ... n h", whole="h p")
+
+
+def rope(
+    x: ArrayLike,
+    positions: ArrayLike | None = None,
+    *,
+    interleaved: bool = False,
+    min_timescale: float = 1,
+    max_timescale: float = 10_000,
+    backend: str = "auto",
+) -> jax.Array:
+    """Rotates pair i of each head by position / (min * (max / min) ** (2 * i / head_dim)).
+
+    Args:
+      x: [batch, length, heads, head_dim].
+      positions: [batch or 1, length]; by default 0, 1, 2 and so on.
+      interleaved: pair 2i with 2i + 1, as Meta's Llama does, and not i with i + head_dim / 2, as
+        Praxis and Hugging Face do.
+    """
+    x = _checks.floating("x", x, "batch length heads head_dim")
+    batch, length, _, dim = x.shape
+    if dim % 2:
+        raise ValueError(f"x's head dimension must be even, to form pairs, but is {dim}.")
+    for name, value in (("min_timescale", min_timescale), ("max_timescale", max_timescale)):
+        if _checks.number(name, value) <= 0:
+            raise ValueError(f"{name} must be positive, but is {value}.")
+    positions = jnp.arange(length) if positions is None else jnp.asarray(positions)
+    positions = _checks.broadcastable("positions", positions, (batch, length), "batch, length")
+
+    # The angles are as small as one head, so XLA makes them, and rounds as it does for Praxis.
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    fraction = 2 * jnp.arange(dim // 2, dtype=wide) / dim
+    timescale = min_timescale * (max_timescale / min_timescale) ** fraction
+    angles = positions.astype(wide)[..., None] / timescale
+    cos, sin = (jnp.broadcast_to(f(angles), (batch, length, dim // 2)) for f in (jnp.cos, jnp.sin))
+    forward: dict[str, Any] = {"interleaved": interleaved, "inverse": False}
+
+    def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
+        back = ROTATE({**operands, "x": dy}, backend=backend, interleaved=interleaved, inverse=True)
+        of_angles = _gradients.by_operand(_gradients.pull_back(_rotate, operands, dy, **forward))
+        return {**of_angles, "x": back["y"]}
+
+    operands = {"x": x, "cos": cos, "sin": sin}
+    return _gradients.apply(ROTATE, "y", operands, gradients, backend=backend, **forward)

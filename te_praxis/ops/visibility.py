@@ -1,0 +1,143 @@
+"""An attention mask described token by token, in memory that is linear in the length."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from te_praxis.ops import _checks
+
+_NEVER, _ALWAYS = int(np.iinfo(np.int32).min), int(np.iinfo(np.int32).max)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Visibility:
+    """Which keys each query sees: those that pass every rule that is set.
+
+    Arrays are [batch or 1, queries] or [batch or 1, keys].
+
+    Attributes:
+      causal: a query sees no key at a later position.
+      window: (left, right): a query sees only keys at most that many positions before and after
+        its own. None on a side means no limit.
+      segment_ids: a query sees only keys of its own segment, such as a packed document.
+      key_segment_ids: the keys' segments, where they differ from the queries'.
+      key_padding: True for keys that nothing sees.
+      query_padding: True for queries that see nothing.
+      key_prefix: True for keys that `causal` does not hide, as in a prefix language model.
+      query_positions: the queries' positions among the keys; by default 0, 1, 2 and so on.
+    """
+
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    window: tuple[int | None, int | None] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
+    segment_ids: jax.Array | None = None
+    key_segment_ids: jax.Array | None = None
+    key_padding: jax.Array | None = None
+    query_padding: jax.Array | None = None
+    key_prefix: jax.Array | None = None
+    query_positions: jax.Array | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether `causal` is the only rule."""
+        return self.window is None and not jax.tree.leaves(self)
+
+    def _array(self, name: str, batch: int, length: int) -> jax.Array | None:
+        if (value := getattr(self, name)) is None:
+            return None
+        if name.endswith(("padding", "prefix")):
+            value = _checks.boolean(name, value, f"a token is {name.rpartition('_')[2]}")
+        elif not jnp.issubdtype((value := jnp.asarray(value)).dtype, jnp.integer):
+            raise TypeError(f"{name} must be integers, but is {value.dtype}. Cast it with astype.")
+        if value.shape not in ((batch, length), (1, length)):
+            raise ValueError(
+                f"{name} must have shape [{batch} or 1, {length}] (batch, length), "
+                f"but has {list(value.shape)}."
+            )
+        return value
+
+    def _reach(self, limit: int) -> tuple[int | None, int | None]:
+        window = (None, None) if self.window is None else self.window
+        if not (
+            isinstance(window, tuple)
+            and len(window) == 2
+            and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
+        ):
+            raise ValueError(
+                f"window must be a tuple (left, right) of counts or None, but is {window!r}."
+            )
+        left, right = (None if side is None else min(side, limit) for side in window)
+        return left, right
+
+    def tags(self, batch: int, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
+        """The kernels' form: int32 [batch, length, 4] for queries and for keys.
+
+        native/attention/visibility.h gives the fields: segment, first, last and index.
+        """
+        if self.segment_ids is None and self.key_segment_ids is not None:
+            raise ValueError("key_segment_ids is set, so segment_ids must be set too.")
+        query_segments = self._array("segment_ids", batch, queries)
+        key_segments = self._array(
+            "segment_ids" if self.key_segment_ids is None else "key_segment_ids", batch, keys
+        )
+
+        key_index = jnp.arange(keys, dtype=jnp.int32)
+        left, right = self._reach(2**30)
+        first = jnp.full(keys, _NEVER + 1) if right is None else key_index - right
+        last = jnp.full(keys, _ALWAYS) if left is None else key_index + left
+        prefix = self._array("key_prefix", batch, keys)
+        if self.causal:
+            first = key_index if prefix is None else jnp.where(prefix, first, key_index)
+        if (hidden := self._array("key_padding", batch, keys)) is not None:
+            first, last = jnp.where(hidden, _ALWAYS, first), jnp.where(hidden, _NEVER, last)
+
+        given = self._array("query_positions", batch, queries)
+        position = query_index = jnp.arange(queries) if given is None else given.astype(jnp.int32)
+        if (blind := self._array("query_padding", batch, queries)) is not None:
+            position = jnp.where(blind, _NEVER, position)
+
+        def stack(length: int, *fields: jax.Array | None) -> jax.Array:
+            columns = (jnp.asarray(0 if x is None else x).astype(jnp.int32) for x in fields)
+            return jnp.stack([jnp.broadcast_to(x, (batch, length)) for x in columns], axis=-1)
+
+        return (
+            stack(queries, query_segments, position, position, query_index),
+            stack(keys, key_segments, first, last, key_index),
+        )
+
+    def dense(self, batch: int, queries: int, keys: int) -> jax.Array:
+        """The same mask as booleans, [batch, 1, queries, keys]."""
+        return sees(*self.tags(batch, queries, keys))
+
+
+def sees(query_tags: jax.Array, key_tags: jax.Array) -> jax.Array:
+    query, key = query_tags[:, None, :, None], key_tags[:, None, None]
+    position = query[..., 1]
+    return (query[..., 0] == key[..., 0]) & (key[..., 1] <= position) & (position <= key[..., 2])
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def dropout_seeds(rng: jax.Array, batch: int, heads: int) -> jax.Array:
+    """Two words for each head, [batch, heads, 2]. They do not depend on how arrays are sharded."""
+    words = jax.random.bits(rng, (2, 2), jnp.uint32)
+    head = jnp.arange(batch * heads, dtype=jnp.uint32).reshape(batch, heads, 1)
+    return _scramble(_scramble(head ^ words[0]) + words[1])
+
+
+def kept(seeds: jax.Array, query_tags: jax.Array, key_tags: jax.Array, rate: float) -> jax.Array:
+    """Which probabilities dropout keeps, [batch, heads, queries, keys]."""
+
+    def noise(seed: jax.Array, tags: jax.Array) -> jax.Array:
+        return _scramble(_scramble(tags[:, None, :, 3].astype(jnp.uint32)) ^ seed[..., None])
+
+    queries, keys = noise(seeds[..., 0], query_tags), noise(seeds[..., 1], key_tags)
+    return _scramble(queries[..., None] + keys[..., None, :]) >= np.uint32(int(rate * 2**32))
