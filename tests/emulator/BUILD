@@ -1,0 +1,81 @@
+load("//native:sources.bzl", "CUDA_SOURCES")
+
+PLANTED_IN = "common/cuda_rows.cu"
+
+# Each bug is a sed script for that file, with the sanitizer that must find it.
+PLANTED = {
+    "missing_barrier": ("/__syncthreads/d", "thread"),
+    "overrun": ("s/== 0 && column < sums.width/== 0 \\&\\& column <= sums.width/", "address"),
+}
+
+SANITIZERS = {
+    "none": [],
+    "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
+}
+
+HOST_FLAGS = ["-O1", "-g1", "-fno-strict-aliasing", "-ffp-contract=off", "-Wno-unknown-pragmas"]
+
+# cc_library does not take .cu files.
+[
+    genrule(name = source + "_copy", srcs = ["//native:" + source], outs = [source + ".cc"], cmd = "cp $< $@")
+    for source in CUDA_SOURCES
+]
+
+[
+    genrule(name = bug + "_copy", srcs = ["//native:" + PLANTED_IN], outs = [bug + ".cc"], cmd = "sed '%s' $< > $@" % script)
+    for bug, (script, _) in PLANTED.items()
+]
+
+cc_library(
+    name = "runtime",
+    srcs = ["fibers.cc", "warp.cc"],
+    hdrs = ["fibers.h", "host_ptx.h", "recording.h", "warp.h"],
+    # No calls to memcpy, which a sanitizer would intercept.
+    copts = ["-O3", "-fno-tree-loop-distribute-patterns"],
+    deps = ["//native:headers"],
+)
+
+cc_library(
+    name = "bindings",
+    srcs = ["//native:bindings"],
+    local_defines = ["TE_PRAXIS_WITH_CUDA"],
+    deps = ["//native:cpu_kernels"],
+    alwayslink = True,
+)
+
+[
+    cc_library(
+        name = "kernels_" + sanitizer,
+        srcs = [source + ".cc" for source in CUDA_SOURCES if source != PLANTED_IN],
+        copts = HOST_FLAGS + flags,
+        linkopts = flags,
+        deps = [":runtime"],
+    )
+    for sanitizer, flags in SANITIZERS.items()
+]
+
+cc_binary(
+    name = "emulator.so",
+    srcs = ["handler.cc", PLANTED_IN + ".cc"],
+    copts = HOST_FLAGS,
+    linkshared = True,
+    deps = [":bindings", ":kernels_none", ":runtime", "//native:handlers"],
+)
+
+REPLAYS = {name: (PLANTED_IN, name) for name in ["address", "thread"]} | {
+    bug: (bug, sanitizer)
+    for bug, (_, sanitizer) in PLANTED.items()
+}
+
+[
+    cc_binary(
+        name = "replay_" + name,
+        srcs = ["replay.cc", source + ".cc"],
+        copts = HOST_FLAGS + SANITIZERS[sanitizer],
+        deps = [":bindings", ":kernels_" + sanitizer, ":runtime", "//native:core"],
+    )
+    for name, (source, sanitizer) in REPLAYS.items()
+]
+
+filegroup(name = "programs", srcs = [":emulator.so"] + [":replay_" + name for name in REPLAYS])

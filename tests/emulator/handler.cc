@@ -1,0 +1,43 @@
+// The CUDA handler's twin for XLA's CPU platform: the same decoding, checks and launchers.
+#include <cstring>
+#include <fstream>
+#include <mutex>
+
+#include "native/common/ffi.h"
+#include "tests/emulator/recording.h"
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+std::mutex one_grid_at_a_time;
+std::ofstream recording;
+
+ffi::Error Run(ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  std::lock_guard lock(one_grid_at_a_time);
+  for (size_t i = 0; i < results.size(); ++i) {  // what a kernel does not write is NaN
+    ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
+    std::memset(buffer.untyped_data(), 0xff, buffer.size_bytes());
+  }
+  return te_praxis::WithCall(args, results, attributes, [](te_praxis::Call& call) {
+    emulator::WriteHeader(recording, call);
+    emulator::WriteContents(recording, call);
+    te_praxis::LaunchCuda(call, nullptr);
+    emulator::WriteContents(recording, call);
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(EmulatedCuda, Run,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+// Records the calls that follow in a file, or nowhere if `path` is null.
+extern "C" void RecordTo(const char* path) {
+  std::lock_guard lock(one_grid_at_a_time);
+  recording = path ? std::ofstream(path, std::ios::binary) : std::ofstream();
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,39 @@
+// Runs recorded calls again, for a sanitizer to watch, and checks that they give the same bits.
+//
+// Usage: replay FILE [misaligned]. XLA always aligns its buffers, so `misaligned`, which moves
+// each by one element, is the only test of the kernels' paths for unaligned data.
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "native/common/registry.h"
+#include "tests/emulator/recording.h"
+
+int main(int argc, char** argv) {
+  std::ifstream in(argv[1], std::ios::binary);
+  int calls = 0;
+  for (te_praxis::Call call; emulator::ReadHeader(in, call); call = {}, ++calls) {
+    std::vector<std::unique_ptr<void, decltype(&std::free)>> allocations;
+    for (auto& [name, buffer] : call.buffers) {
+      size_t shift = argc > 2 && name != "scratch" ? emulator::ElementBytes(buffer.dtype) : 0;
+      void* memory;
+      if (posix_memalign(&memory, 64, shift + emulator::Bytes(buffer))) return 1;
+      allocations.emplace_back(memory, std::free);
+      buffer.data = static_cast<char*>(memory) + shift;
+      in.read(static_cast<char*>(buffer.data), emulator::Bytes(buffer));
+    }
+    if (const char* error = te_praxis::FindKernel(call.op).cuda(call, nullptr)) {
+      std::cerr << call.op << ": " << error << '\n';
+      return 1;
+    }
+    for (const auto& [name, buffer] : call.buffers) {
+      std::vector<char> recorded(emulator::Bytes(buffer));
+      in.read(recorded.data(), recorded.size());
+      if (!in || std::memcmp(recorded.data(), buffer.data, recorded.size())) {
+        std::cerr << call.op << ": " << name << " differs from the recording\n";
+        return 1;
+      }
+    }
+  }
+  std::cout << calls << '\n';
+}
