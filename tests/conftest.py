@@ -1,0 +1,14 @@
+import os
+
+# No cloud or cluster detection, here or in any process that a test starts.
+os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import jax
+
+import te_praxis  # noqa: F401
+
+jax.config.update("jax_num_cpu_devices", 8)
+# On a GPU, float32 products would otherwise round their operands to ten bits.
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
