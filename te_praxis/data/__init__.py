@@ -1,0 +1,1 @@
+"""From text files to packed batches. Only `pax_input` needs Pax."""

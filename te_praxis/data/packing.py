@@ -1,0 +1,73 @@
+"""Cuts a token stream into rows of packed documents, and shuffles them with Grain.
+
+Rows are consecutive slices of the stream, so only the last has padding, and a document that
+crosses the end of one goes on in the next. Every token is a label exactly once.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import grain
+import numpy as np
+
+from te_praxis.data.corpus import END_FLAG, TOKEN
+
+type Batch = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A Grain source: the rows `numbers` of a stream. `start` is the tokenizer's."""
+
+    stream: Path
+    length: int
+    start: int
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Batch:
+        first = self.numbers[index] * self.length
+        # With the token before the row, which is its first input. A memory map would grow.
+        before = min(first, 1)
+        offset = (first - before) * TOKEN.itemsize
+        tokens = np.fromfile(self.stream, TOKEN, before + self.length, offset=offset)
+        inputs = tokens[:-1] if before else np.append(END_FLAG, tokens[:-1])
+        starts = inputs >= END_FLAG
+        ids = np.where(starts, self.start, inputs)
+        starts[0] = True
+        columns = np.arange(len(ids))
+        row = {
+            "ids": ids,
+            "labels": tokens[before:] & ~END_FLAG,
+            "segment_ids": np.cumsum(starts),
+            "segment_pos": columns - np.maximum.accumulate(columns * starts),
+        }
+        padded = {name: np.zeros(self.length, np.int32) for name in row}
+        for name, values in row.items():
+            padded[name][: len(ids)] = values
+        weights = (padded["segment_ids"] > 0).astype(np.float32)
+        return {**padded, "weights": weights, "paddings": 1 - weights}
+
+
+def split(tokens: int, length: int, held_out: float) -> tuple[range, range]:
+    """The rows to train on, and the share `held_out` at the end, rounded down."""
+    if not 0 <= held_out < 1:
+        raise ValueError(f"held_out must be at least 0 and below 1, but is {held_out}.")
+    rows = range(-(-tokens // length))
+    cut = len(rows) - int(len(rows) * held_out)
+    return rows[:cut], rows[cut:]
+
+
+def batches(
+    rows: Rows, *, seed: int, position: int, batch_size: int, host: int = 0, hosts: int = 1
+) -> Iterator[Batch]:
+    """One host's batches, without end, after `position` rows have been used by all the hosts.
+
+    Each epoch has its own order, which depends on the seed alone.
+    """
+    order = grain.MapDataset.source(rows).shuffle(seed).repeat()[position:]
+    own = order.batch(batch_size)[host::hosts]
+    return iter(own.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
