@@ -13,8 +13,9 @@ from te_praxis import compat
 
 if TYPE_CHECKING:
     from te_praxis.accelerate import accelerate
+    from te_praxis.mixin import Accelerated
 
-__all__ = ["accelerate"]
+__all__ = ["Accelerated", "accelerate"]
 __version__ = "0.1.0"
 
 compat.install()
@@ -24,6 +25,8 @@ class _Package(types.ModuleType):
     """Loads what needs JAX or Pax on first use."""
 
     def __getattr__(self, name: str) -> Any:
+        if name == "Accelerated":
+            return importlib.import_module("te_praxis.mixin").Accelerated
         if name not in ("accelerate", "kernels", "layers", "ops", "parallel"):
             raise AttributeError(f"module 'te_praxis' has no attribute {name!r}")
         importlib.import_module(f"te_praxis.{name}")

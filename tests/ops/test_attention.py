@@ -96,10 +96,9 @@ def test_sliding_window(backend, qkv, window):
     ahead = np.arange(200) - np.arange(200)[:, None]
     visible = (ahead >= -window[0]) & (ahead <= (window[1] or 0))
     visibility = Visibility(window=window, causal=window[1] is None)
-    arrays = qkv(1, 200, heads=1)
-    if window == (0, 0):  # alone in its softmax, a logit has no gradient to compare with
-        arrays["sinks"] = normal(3, 1)
-    check_attention(backend, arrays, visibility, visible)
+    # Alone in its softmax, a logit would have no gradient to compare with.
+    options = {"sinks": normal(3, 1)} if window == (0, 0) else {}
+    check_attention(backend, qkv(1, 200, heads=1), visibility, visible, **options)
 
 
 def test_prefix_language_model(backend, qkv):

@@ -1,0 +1,56 @@
+"""Llama 2's sizes, on hosts with eight GPUs, and a small one for any machine."""
+
+import jax.numpy as jnp
+from paxml.experiment_registry import register
+from praxis.layers import AutodiffCheckpointType
+
+from te_praxis import Accelerated
+
+from .decoder import Llama
+
+
+@register
+class SmallLlama(Accelerated, Llama):
+    """The default job: two minutes on two cores."""
+
+    NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS, NUM_HEADS, NUM_KV_HEADS = 4, 128, 384, 4, 2
+    FPROP_DTYPE = jnp.float32
+    USE_REPEATED_LAYER = False
+    MAX_SEQ_LEN, GLOBAL_BATCH = 256, 8
+    LEARNING_RATE, WARMUP_STEPS = 3e-3, 20
+    STEPS = DECAY_END = 400
+    CHECKPOINT_EVERY_N_STEPS = EVAL_INTERVAL_STEPS = 100
+    SUMMARY_INTERVAL_STEPS = 1
+
+
+@register
+class Llama7B(Accelerated, Llama):
+    """Eight hosts, with FSDP over all their GPUs."""
+
+    NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS, NUM_HEADS, VOCAB_SIZE = 32, 4096, 11_008, 32, 32_000
+    ICI_MESH_SHAPE, DCN_MESH_SHAPE = [1, 8, 1], [1, 8, 1]
+    MAX_SEQ_LEN, GLOBAL_BATCH = 4096, 512
+    LEARNING_RATE, WARMUP_STEPS = 3e-4, 2000
+    STEPS = DECAY_END = 950_000
+
+
+@register
+class Llama70B(Llama7B):
+    """32 hosts: tensor and sequence parallelism within each, and FSDP across them."""
+
+    NUM_LAYERS, MODEL_DIMS, HIDDEN_DIMS, NUM_HEADS, NUM_KV_HEADS = 80, 8192, 28_672, 64, 8
+    CHECKPOINT_POLICY = AutodiffCheckpointType.SAVE_NOTHING
+    ICI_MESH_SHAPE, DCN_MESH_SHAPE = [1, 1, 8], [1, 32, 1]
+    OVERLAP = True
+    LEARNING_RATE = 1.5e-4
+
+
+@register
+class LlamaLongContext(Llama7B):
+    """128k tokens on eight hosts: ring attention within each, and FSDP across them."""
+
+    NUM_KV_HEADS, ROPE_THETA = 8, 500_000.0
+    ICI_MESH_SHAPE, DCN_MESH_SHAPE = [1, 1, 8], [1, 8, 1]
+    RULES, CONTEXT_PARALLEL = "cp", "ring"
+    MAX_SEQ_LEN, GLOBAL_BATCH = 131_072, 8
+    STEPS = DECAY_END = 10_000

@@ -1,0 +1,5 @@
+import sys
+
+from te_praxis.cli import main
+
+sys.exit(main())

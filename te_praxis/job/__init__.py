@@ -1,0 +1,1 @@
+"""What the commands add around Paxml's trainer. None of it is public API."""

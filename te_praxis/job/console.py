@@ -1,0 +1,61 @@
+"""Keeps the terminal for what a person wants to read."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+
+class Console:
+    """Lasting lines, and a status that is redrawn on a terminal and repeated now and then if not."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._live = stream, stream.isatty()
+        self._erase = "\r\x1b[K" if self._live else ""
+        self._shown_at = time.monotonic()
+        self._muted = False
+
+    def _write(self, text: str) -> None:
+        if self._muted:
+            return
+        with contextlib.suppress(OSError):  # a closed terminal must not end a job
+            self._stream.write(self._erase + text)
+            self._stream.flush()
+
+    def mute(self) -> None:
+        self._muted = True
+
+    def say(self, message: str) -> None:
+        self._write(message + "\n")
+
+    def status(self, message: str) -> None:
+        if time.monotonic() - self._shown_at > (0.2 if self._live else 5):
+            self._shown_at = time.monotonic()
+            self._write(message if self._live else message + "\n")
+
+    def clear(self) -> None:
+        self._write("")
+
+
+@contextlib.contextmanager
+def logging_to(log: Path) -> Iterator[Console]:
+    """Sends all output, C++'s too, to a file. What the console is told still reaches stdout."""
+
+    def point(targets: dict[int, int]) -> None:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        for descriptor, target in targets.items():
+            os.dup2(target, descriptor)
+
+    with open(log, "ab") as file, open(os.dup(1), "w") as out, open(os.dup(2), "w") as err:
+        console = Console(out)
+        point({1: file.fileno(), 2: file.fileno()})
+        try:
+            yield console
+        finally:
+            console.clear()
+            point({1: out.fileno(), 2: err.fileno()})

@@ -1,0 +1,57 @@
+"""Describes what a model computes, so that a resume with another model can be refused."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import fiddle as fdl
+import numpy as np
+
+# How and where a model runs, its regularisation and its initial values may change in a job.
+_FREE = re.compile(
+    r"name|parent|fprop_dtype|.*mesh.*|.*split_dims_mapping|.*_init|remat|checkpoint_policy"
+    r"|.*drop(out|path).*|.*microbatch.*|decoder_tpl|z_loss_weight|label_smoothing_prob"
+    r"|chunk_size|unroll_in_decode|backend|sequence_parallel|overlap|context_parallel|fp8|einsum_tpl"
+)
+
+
+def _stock_class(cls: Any) -> Any:
+    """A fused layer computes what its stock parent does."""
+    parent = cls.__mro__[1] if cls.__module__.startswith("te_praxis.layers") else cls
+    return parent if parent.__module__.startswith("praxis.layers") else cls
+
+
+def _entries(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, fdl.Buildable):
+        cls = fdl.get_callable(value)
+        yield path, _stock_class(cls).__name__
+        for name, child in fdl.ordered_arguments(value, include_defaults=True).items():
+            if not _FREE.fullmatch(str(name)):
+                yield from _entries(child, f"{path}.{name}")
+    elif isinstance(value, list | tuple):
+        yield path, f"{len(value)} items"
+        for index, child in enumerate(value):
+            yield from _entries(child, f"{path}[{index}]")
+    elif isinstance(value, enum.Enum):
+        yield path, value.name
+    elif isinstance(value, float) and value.is_integer():
+        yield path, str(int(value))
+    elif value is None or isinstance(value, str | int | float | np.dtype):
+        yield path, str(value)
+    elif not dataclasses.is_dataclass(value) and hasattr(value, "__name__"):
+        yield path, value.__name__
+
+
+def of(model: fdl.Buildable) -> dict[str, str]:
+    return dict(_entries(model, "model"))
+
+
+def differences(stored: dict[str, str], current: dict[str, str]) -> list[str]:
+    """A field that only one side has belongs to a layer whose class differs, or is new."""
+    return [
+        f"{path} was {stored[path]} and is now {value}"
+        for path, value in current.items()
+        if stored.get(path, value) != value
+    ]

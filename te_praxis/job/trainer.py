@@ -1,0 +1,194 @@
+"""Runs one process of a job: the checks, then Paxml's trainer."""
+
+import dataclasses
+import signal
+import warnings
+from typing import Any
+
+from te_praxis.job import experiment as experiments  # first: it explains a missing Pax
+
+# isort: split
+import jax
+from paxml import main as paxml_main
+from paxml import setup_jax
+from praxis import layers as stock
+from praxis import py_utils
+
+import te_praxis
+from te_praxis import storage
+from te_praxis.data import packing, pax_input, tokenizers
+from te_praxis.job import description, integrity, tracing
+from te_praxis.job.cluster import Cluster
+from te_praxis.job.console import Console
+from te_praxis.job.folder import JobFolder, Recipe, Record
+from te_praxis.job.supervision import Supervisor
+from te_praxis.layers import templates
+from te_praxis.ops import selfcheck
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """
+    Attributes:
+      options: `accelerate`'s, or None to stay stock.
+      overrides: those that are for this run alone, and so are not in the recipe.
+      paxml_flags: for paxml.main.
+    """
+
+    folder: JobFolder
+    recipe: Recipe
+    options: dict[str, Any] | None
+    overrides: list[str]
+    paxml_flags: list[str]
+    cluster: Cluster
+    coordinator_timeout: int
+    allow_model_change: bool
+
+
+def use_compilation_cache() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        # By version, because how a kernel is partitioned is not in the key.
+        folder = storage.cache_dir() / f"xla-{te_praxis.__version__}"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    # The key would otherwise hold the address of a Python callback, and never match.
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+
+
+def _check_mesh(model: Any) -> None:
+    needed = tracing.device_count(model)
+    if needed not in (None, jax.device_count()):
+        raise ValueError(
+            f"The experiment's mesh {tracing.mesh_shape(model)} needs {needed} devices, but there "
+            f"are {jax.device_count()}, on {jax.process_count()} hosts. Change the mesh with "
+            "--fdl.ICI_MESH_SHAPE=[...], or try it on CPUs with te-praxis launch."
+        )
+
+
+def _check_kernels(task: Any, console: Console) -> None:
+    """A kernel that is wrong on this card must not reach a gradient."""
+    backends = {getattr(node, "backend", "reference") for _, node, _ in templates.walk(task)}
+    if jax.default_backend() == "gpu" and backends - {"reference"}:
+        console.say("Checking the kernels on this GPU.")
+        selfcheck.require_agreement()
+
+
+def _load_tokenizer(dataset: Any, task: Any) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.load(dataset.tokenizer)
+    sizes = [lm.vocab_size for lm in templates.of_class(task, stock.TransformerLm)]
+    sizes += [softmax.num_classes for softmax in templates.of_class(task, stock.FullSoftmax)]
+    if not sizes:
+        raise ValueError("Text can feed only a language model, and this model has no vocabulary.")
+    if tokenizer.size > sizes[0]:
+        raise ValueError(
+            f"The tokenizer {dataset.tokenizer!r} has {tokenizer.size} tokens, more than the model's "
+            f"vocabulary of {sizes[0]}. Use a smaller one, or raise --fdl.VOCAB_SIZE."
+        )
+    return tokenizer
+
+
+def _check_same_job(job: Job, record: Record) -> None:
+    stored = job.folder.read()
+    if stored is None or not job.folder.finished_checkpoints() or job.allow_model_change:
+        return
+    changes = description.differences(stored.model, record.model)
+    if None not in (stored.tokenizer, record.tokenizer) and stored.tokenizer != record.tokenizer:
+        old = job.folder.tokenizer if job.folder.tokenizer.exists() else tokenizers.BYTES
+        new = record.recipe.attributes.get("TOKENIZER", "the experiment's own")
+        changes.insert(0, f"the tokenizer was {old} and is now {new}")
+    if changes:
+        raise ValueError(
+            f"{job.folder.path} holds a job with another model: {'; '.join(changes[:5])}. "
+            "Choose another --job_log_dir, or pass --allow_model_change."
+        )
+
+
+def _prepare_text(experiment: Any, tokenizer: tokenizers.Tokenizer, console: Console) -> bool:
+    """Returns whether there are held-out rows to evaluate on."""
+    dataset = experiment.train_datasets()[0]
+    _, summary = pax_input.prepare(dataset, tokenizer, console.say, console.status)
+    train, held_out = packing.split(summary.tokens, dataset.length, dataset.held_out)
+    console.say(
+        f"Data: {summary.documents:,} documents, {summary.tokens:,} tokens, in {len(train):,} rows "
+        f"to train on and {len(held_out):,} held out."
+    )
+    if not held_out:
+        experiments.extend(experiment, HELD_OUT=0)
+    return bool(held_out)
+
+
+def _set_up(job: Job, console: Console) -> Any:
+    """Everything that can refuse a job comes before anything that changes its folder."""
+    flags = paxml_main.FLAGS
+    experiment = experiments.build(job.recipe, job.options, job.overrides, job.folder)
+    task, dataset = experiment.task(), next(iter(experiment.train_datasets()), None)
+    _check_mesh(task.model)
+    reads_text = dataset is not None and issubclass(dataset.cls, pax_input.TextInput)
+    tokenizer = _load_tokenizer(dataset, task) if reads_text else None
+    record = Record(job.recipe, description.of(task.model), tokenizer and tokenizer.fingerprint)
+    _check_same_job(job, record)
+    if tokenizer and _prepare_text(experiment, tokenizer, console) and not flags["eval_on_test"].present:
+        flags.eval_on_test = True
+    splitting = ("sequence_parallel", "context_parallel")
+    if any(getattr(node, name, None) for _, node, _ in templates.walk(task) for name in splitting):
+        step = tracing.train_step(experiment, jax.devices())
+        jax.eval_shape(step.function, *step.arguments)  # finds what does not divide
+    _check_kernels(task, console)
+
+    py_utils.sync_global_devices("te_praxis: checked")
+    if jax.process_index() == 0 and flags.mode == "train":
+        for message in integrity.set_aside_damaged(job.folder):
+            console.say(message)
+        job.folder.write(record, tokenizer.files if tokenizer else {})
+    py_utils.sync_global_devices("te_praxis: ready")
+    return experiment
+
+
+def _show_data_warnings(console: Console) -> None:
+    show = warnings.showwarning
+    said: set[str] = set()
+
+    def show_on_console(message: Any, category: Any, *args: Any, **kwargs: Any) -> None:
+        if category is not pax_input.DataWarning:
+            show(message, category, *args, **kwargs)
+        elif str(message) not in said:
+            said.add(str(message))
+            console.say(str(message))
+
+    warnings.showwarning = show_on_console
+
+
+def run(job: Job, console: Console) -> int:
+    """Returns the process's exit status."""
+    flags = experiments.parse_flags([*job.paxml_flags, f"--job_log_dir={job.folder.path}"])
+    job.cluster.join(job.coordinator_timeout)
+    use_compilation_cache()
+    setup_jax.setup_jax(
+        flags.globally_use_hardware_rng,
+        flags.jax_backend_target,
+        flags.jax_xla_backend,
+        flags.jax_enable_checks,
+        flags.jax_traceback_filtering_option,
+    )
+    if flags.tfds_data_dir is not None:
+        import seqio
+
+        seqio.set_tfds_data_dir_override(flags.tfds_data_dir)
+    experiment = _set_up(job, console)
+    _show_data_warnings(console)
+    supervisor = Supervisor(job.folder, console)
+    own_executor = experiment.executor
+    experiment.executor = lambda: supervisor.executor(own_executor())
+    layers = "stock" if job.options is None else "fused"
+    console.say(f"Running {type(experiment).__name__} with {layers} layers on {jax.device_count()} x {jax.devices()[0].device_kind}.")
+    paxml_main.run(experiment, flags.enable_checkpoint_saving)
+
+    progress = supervisor.progress
+    if supervisor.stopping:
+        console.say(f"Stopped at step {progress.step}. {supervisor.kept()} The same command goes on from it.")
+        return 128 + (supervisor.signal or signal.SIGTERM)
+    if progress.loss is not None:
+        console.say(f"Finished at step {progress.step}. The loss went from {progress.first_loss:.4f} to {progress.loss:.4f}.")
+    elif flags.mode == "train":
+        console.say(f"The job is already at step {progress.step}. Raise --steps to go on.")
+    console.say(f"Results are in {job.folder.path}: checkpoints, metrics.jsonl, and summaries for TensorBoard.")
+    return 0
