@@ -78,7 +78,9 @@ def recipe(arguments: argparse.Namespace) -> tuple[Recipe, list[str]]:
             overrides.append(word.removeprefix("--fdl.").removeprefix("--fdl_set="))
         elif word.startswith("--fdl=set:"):
             overrides.append(word.removeprefix("--fdl=set:"))
-        elif flag in _FIDDLE or flag.startswith("--fdl_tag."):
+        elif flag.startswith("--fdl_tag."):
+            fiddle.append("--fdl_tags_set=" + word.removeprefix("--fdl_tag."))
+        elif flag in _FIDDLE:
             fiddle.append(word)
         else:
             rest.append(word)

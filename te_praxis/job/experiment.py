@@ -35,7 +35,7 @@ def parse_flags(arguments: list[str]) -> Any:
 
     jax.config.config_with_absl()
     try:
-        unused = main.FLAGS(absl_flags.rewrite_fdl_args(["te-praxis", *arguments]))[1:]
+        unused = main.FLAGS(["te-praxis", *arguments])[1:]
     except flags.Error as error:
         raise ValueError(f"{error}") from None
     if unused:
