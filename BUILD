@@ -1,11 +1,12 @@
 load("@cuda//:defs.bzl", "HAS_CUDA")
-load("//native:sources.bzl", "CUDA_SOURCES")
+load("//native:sources.bzl", "CUDA_SOURCES", "FP8_SOURCES")
 load("//tools/bazel:cuda.bzl", "cuda_object")
 
 [
     cuda_object(
         name = source + "_object",
         src = "//native:" + source,
+        fp8 = source in FP8_SOURCES,
         hdrs = ["//native:header_files"],
     )
     for source in CUDA_SOURCES

@@ -27,7 +27,7 @@ class _Package(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == "Accelerated":
             return importlib.import_module("te_praxis.mixin").Accelerated
-        if name not in ("accelerate", "kernels", "layers", "ops", "parallel"):
+        if name not in ("accelerate", "fp8", "kernels", "layers", "ops", "parallel", "te"):
             raise AttributeError(f"module 'te_praxis' has no attribute {name!r}")
         importlib.import_module(f"te_praxis.{name}")
         return vars(self)[name]

@@ -1,6 +1,7 @@
 """Rewrites a stock Praxis or Paxml config to use the fused layers."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from te_praxis import layers  # first: it explains a missing Pax
@@ -12,6 +13,7 @@ from praxis import pax_fiddle
 from praxis.layers import grouped_query_attention, multi_query_attention
 
 from te_praxis import kernels
+from te_praxis.fp8 import recipes
 from te_praxis.layers import annotations, templates
 from te_praxis.layers.attention_core import check_context_parallel
 
@@ -20,6 +22,11 @@ REPLACEMENTS: dict[type, type] = {
     stock.DotProductAttention: layers.DotProductAttention,
     grouped_query_attention.GroupedQueryAttention: layers.GroupedQueryAttention,
     multi_query_attention.MultiQueryDotProductAttention: layers.MultiQueryDotProductAttention,
+    stock.Embedding: layers.Embedding,
+    stock.FullSoftmax: layers.FullSoftmax,
+    stock.SharedEmbeddingSoftmax: layers.SharedEmbeddingSoftmax,
+    stock.TrainablePositionalEmbedding: layers.TrainablePositionalEmbedding,
+    stock.TransformerFeedForwardMoe: layers.TransformerFeedForwardMoe,
     stock.LayerNorm: layers.LayerNorm,
     stock.RmsNorm: layers.RmsNorm,
     stock.embedding_softmax.RotaryPositionalEmbedding: layers.RotaryPositionalEmbedding,
@@ -63,6 +70,25 @@ def _shard(config: Any, rules: Any, sequence_parallel: bool, context_parallel: b
     return sequence_parallel
 
 
+def _keep_out_of_fp8(config: Any, indices: Sequence[int]) -> None:
+    """Gives each layer of each stack a template of its own."""
+    if templates.of_class(config, stock.StackedTransformerRepeated, stock.PipelinedTransformer):
+        raise ValueError(
+            "skip_layers needs an unrolled stack, and this one is scanned or pipelined, so its "
+            "layers share one template. Use a StackedTransformer, or leave skip_layers empty."
+        )
+    for stack in templates.of_class(config, stock.StackedTransformer):
+        count, shared = stack.num_layers, stack.transformer_layer_params_tpl
+        if not all(-count <= index < count for index in indices):
+            raise ValueError(f"skip_layers is {list(indices)}, but the stack has {count} layers.")
+        shared = shared if isinstance(shared, Sequence) else [shared]
+        own = [copy.deepcopy(shared[i * len(shared) // count]) for i in range(count)]
+        for _, node, _ in templates.walk([own[index] for index in indices]):
+            if hasattr(node.cls, "fp8"):
+                node.fp8 = None
+        stack.transformer_layer_params_tpl = own
+
+
 def accelerate[Config](
     config: Config,
     *,
@@ -84,7 +110,8 @@ def accelerate[Config](
       overlap: overlap that communication with the products. It implies `sequence_parallel`.
       context_parallel: "ring" or "all_gather": split the sequence through attention too. If
         neither `rules` nor the config gives the sequence an axis, it takes the tensor axis.
-      fp8: must be None.
+      fp8: "delayed", "current", a recipe from `te_praxis.fp8` or a Fiddle config of one. This alone
+        changes results, and adds variables, which a checkpoint need not have.
       rules: `te_praxis.parallel.AxisRules`, a Fiddle config of them, or a preset's name. They
         replace the config's sharding annotations.
       backend: that of `te_praxis.ops`, for every layer.
@@ -94,17 +121,18 @@ def accelerate[Config](
             f"config must be a pax_fiddle.Config, but is {config!r}. "
             "For an experiment, pass what its task() returns."
         )
-    if fp8 is not None:
-        raise NotImplementedError(f"fp8 is {fp8!r}, but this version has no FP8. Leave it None.")
+    recipe = None if fp8 is None else recipes.resolve(fp8)
     kernels.check_backend(backend)
     check_context_parallel(context_parallel)
 
     config = copy.deepcopy(config)
     for _, node, parent in templates.walk(config):
         _replace(node, parent)
+    annotations.annotate_expert_tokens(config)
     options = {
         "sequence_parallel": _shard(config, rules, sequence_parallel or overlap, bool(context_parallel)),
         "overlap": overlap,
+        "fp8": recipe,
         "context_parallel": context_parallel,
         "backend": None if backend == "auto" else backend,
     }
@@ -112,4 +140,6 @@ def accelerate[Config](
         for name, value in options.items():
             if value and hasattr(node.cls, name):
                 setattr(node, name, value)
+    if recipe is not None and recipe.skip_layers:
+        _keep_out_of_fp8(config, recipe.skip_layers)
     return config

@@ -18,6 +18,7 @@ struct ActivationArgs {
   const void* dy;
   void *dx, *dup;
   float *dbias, *dup_bias;
+  Cast cast;  // of y, or of dx and dup
   Scratch scratch;
 };
 

@@ -1,4 +1,4 @@
-#include "native/common/cpu_kernel.h"
+#include "native/common/cpu_epilogue.h"
 // functions.h builds on the vector arithmetic above.
 #include "native/activation/functions.h"
 
@@ -39,16 +39,19 @@ struct Pieces {
 
 CpuJob* ActivationForward(const ActivationArgs& a, int64_t) {
   RowParts split(a.groups, a.rows, a.width);
+  Epilogue::Start(a.cast, a.groups);
   return MakeJob({split.tasks, Pieces::Floats(a.width)}, [=](int64_t task, JobMemory memory) {
     const Pieces p(a, split.group(task), memory.worker);
-    auto visit = [&a, p](int64_t offset, int64_t column, int64_t count, float scale) {
+    if (a.cast.idle(split.group(task))) return;
+    Epilogue epilogue(a.cast, split.group(task));
+    auto visit = [&a, &epilogue, p](int64_t offset, int64_t column, int64_t count, float scale) {
       WithActivation(a.activation, [=](auto activate) {
         for (int64_t i = 0; i < count; i += kLanes) {
           Floats value = activate(Load(p.x + i) + Load(p.bias + column + i)).value;
           Store(p.x + i, value * (Load(p.up + i) + Load(p.up_bias + column + i)) * scale);
         }
       });
-      WriteRow(a.dtype, a.y, offset, count, p.x);
+      epilogue.Write(a.y, offset, count, p.x);
     };
     p.Each(a, split.begin(task), split.end(task), visit);
   });
@@ -57,10 +60,13 @@ CpuJob* ActivationForward(const ActivationArgs& a, int64_t) {
 CpuJob* ActivationBackward(const ActivationArgs& a, int64_t) {
   RowParts split(a.groups, a.rows, a.width);
   ColumnSums sums(split, a.width);
+  Epilogue::Start(a.cast, a.groups);
   return MakeJob(sums.Size(Pieces::Floats(a.width)), [=](int64_t task, JobMemory memory) {
     const Pieces p(a, split.group(task), memory.worker);
+    if (a.cast.idle(split.group(task))) return;
+    Epilogue epilogue(a.cast, split.group(task));
     float *dbias = sums.Start(task, memory), *dup_bias = dbias + Padded(a.width);
-    auto visit = [=, &a](int64_t offset, int64_t column, int64_t count, float scale) {
+    auto visit = [=, &a, &epilogue](int64_t offset, int64_t column, int64_t count, float scale) {
       ReadRow(a.dtype, a.dy, offset, count, p.dy);
       WithActivation(a.activation, [=](auto activate) {
         for (int64_t i = 0, j = column; i < count; i += kLanes, j += kLanes) {
@@ -73,8 +79,8 @@ CpuJob* ActivationBackward(const ActivationArgs& a, int64_t) {
           Store(dup_bias + j, Load(dup_bias + j) + dup);
         }
       });
-      WriteRow(a.dtype, a.dx, offset, count, p.x);
-      if (a.up) WriteRow(a.dtype, a.dup, offset, count, p.dy);
+      epilogue.Write(a.dx, offset, count, p.x);
+      if (a.up) epilogue.Write(a.dup, offset, count, p.dy);
     };
     p.Each(a, split.begin(task), split.end(task), visit);
     sums.Finish(task, memory, a.dbias, a.dup_bias);

@@ -1,3 +1,4 @@
+#include "native/common/cuda_epilogue.cuh"
 #include "native/common/cuda_rows.cuh"
 // functions.h builds on the arithmetic above.
 #include "native/activation/functions.h"
@@ -21,8 +22,8 @@ struct Columns {
     const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, packs = CeilDiv(a.width, kN);
     part = thread / packs;
     column = thread % packs * kN;
-    const int64_t group = part / parts;
-    count = group < a.groups ? a.width - column : 0;
+    group = part / parts;
+    count = group < a.groups && !a.cast.idle(group) ? a.width - column : 0;
     begin = group * a.rows + part % parts;
     end = count ? (group + 1) * a.rows : 0;
     ReadFloats(bias, a.bias, group * a.width + column, count, aligned);
@@ -30,7 +31,7 @@ struct Columns {
     ReadFloats(up_bias, a.up_bias, group * a.width + column, count, aligned, a.up ? 0 : 1);
   }
 
-  int64_t part, begin, end;
+  int64_t group, part, begin, end;
   int column, count;
   float bias[kN], up_bias[kN];
 };
@@ -39,6 +40,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads)
     ActivationForwardKernel(ActivationArgs a, int64_t parts, bool aligned) {
   const Columns<kType> c(a, parts, aligned);
+  Epilogue<kType> epilogue(a.cast, c.group, a.groups);
 #pragma unroll 1
   for (int64_t row = c.begin; row < c.end; row += parts) {
     const int64_t offset = row * a.width + c.column;
@@ -52,14 +54,16 @@ __global__ void __launch_bounds__(kThreads)
     });
 #pragma unroll
     for (int i = 0; i < c.kN; ++i) y[i] *= (up[i] + c.up_bias[i]) * scale;
-    Pack<kType>::Of(y).Write(a.y, offset, c.count, aligned);
+    epilogue.Write(y, a.y, offset, c.count, aligned);
   }
+  epilogue.Finish();
 }
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads)
     ActivationBackwardKernel(ActivationArgs a, PartialSums sums, bool aligned) {
   const Columns<kType> c(a, sums.parts, aligned);
+  Epilogue<kType> epilogue(a.cast, c.group, a.groups);
   float dbias[c.kN] = {}, dup_bias[c.kN] = {};
 #pragma unroll 1
   for (int64_t row = c.begin; row < c.end; row += sums.parts) {
@@ -82,9 +86,10 @@ __global__ void __launch_bounds__(kThreads)
       dbias[i] += dx[i] *= dy[i] * scale * (up[i] + c.up_bias[i]);
       dup_bias[i] += dup[i] *= dy[i] * scale;
     }
-    Pack<kType>::Of(dx).Write(a.dx, offset, c.count, aligned);
-    if (a.up) Pack<kType>::Of(dup).Write(a.dup, offset, c.count, aligned);
+    epilogue.Write(dx, a.dx, offset, c.count, aligned);
+    if (a.up) epilogue.Write(dup, a.dup, offset, c.count, aligned);
   }
+  epilogue.Finish();
   if (a.dbias && c.count) WriteFloats(dbias, sums.Row(c.part, 0), c.column, c.count, aligned);
   if (a.dup_bias && c.count) WriteFloats(dup_bias, sums.Row(c.part, 1), c.column, c.count, aligned);
 }
@@ -92,6 +97,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 LaunchError ActivationForward(const ActivationArgs& a, void* stream) {
+  if (LaunchError error = StartEpilogue(a.cast, a.groups, stream)) return error;
   const int64_t parts = CeilDiv(a.rows, kRowsPerThread);
   return WithType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
@@ -101,6 +107,7 @@ LaunchError ActivationForward(const ActivationArgs& a, void* stream) {
 }
 
 LaunchError ActivationBackward(const ActivationArgs& a, void* stream) {
+  if (LaunchError error = StartEpilogue(a.cast, a.groups, stream)) return error;
   PartialSums sums(a.scratch, a.groups, a.rows, a.width);
   if (!a.dbias && !a.dup_bias) sums.parts = CeilDiv(a.rows, kRowsPerThread);
   if (sums.parts == 0) return kScratchTooSmall;

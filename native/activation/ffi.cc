@@ -12,6 +12,7 @@ ActivationArgs Inputs(Call& call) {
   a.bias = call.OptionalFloats("bias", "f");
   a.up_bias = call.OptionalFloats("up_bias", "f");
   a.row_scale = call.OptionalFloats("row_scale", ".");
+  a.cast = call.OptionalCast(a.dtype);
   a.groups = call.groups();
   a.rows = call.size('.');
   a.width = call.size('f');
@@ -25,23 +26,25 @@ ActivationArgs Inputs(Call& call) {
 
 ActivationArgs Forward(Call& call) {
   ActivationArgs a = Inputs(call);
-  a.y = call.Required("y", ".f", a.dtype);
+  a.y = call.Required("y", ".f", a.cast.dtype);
   return a;
 }
 
 ActivationArgs Backward(Call& call) {
   ActivationArgs a = Inputs(call);
   a.dy = call.Required("dy", ".f", a.dtype);
-  a.dx = call.Required("dx", ".f", a.dtype);
-  if (a.up) a.dup = call.Required("dup", ".f", a.dtype);
+  a.dx = call.Required("dx", ".f", a.cast.dtype);
+  if (a.up) a.dup = call.Required("dup", ".f", a.cast.dtype);
   a.dbias = call.OptionalFloats("dbias", "f");
   a.dup_bias = call.OptionalFloats("dup_bias", "f");
   a.scratch = call.scratch();
   return a;
 }
 
-TE_PRAXIS_REGISTER("activation_forward", ActivationForward, Forward);
-TE_PRAXIS_REGISTER("activation_backward", ActivationBackward, Backward);
+TE_PRAXIS_REGISTER(activation_forward, ActivationForward, Forward);
+TE_PRAXIS_REGISTER(activation_backward, ActivationBackward, Backward);
+TE_PRAXIS_REGISTER(activation_cast, ActivationForward, Forward);
+TE_PRAXIS_REGISTER(activation_backward_cast, ActivationBackward, Backward);
 
 }  // namespace
 }  // namespace te_praxis

@@ -27,10 +27,12 @@ inline void ReadTile(DType dtype, const void* array, int64_t first_row, int64_t 
   Fill(tile + count * RowStride(dim), (rows - count) * RowStride(dim), 0);
 }
 
-// [queries, dim] to [dim, queries].
+// [queries, dim] to [dim, queries]. Both have room for whole vectors.
 inline void TransposeStrip(const float* __restrict rows, int64_t dim, float* __restrict columns) {
-  for (int64_t d = 0; d < dim; ++d) {
-    for (int i = 0; i < kStripQueries; ++i) columns[d * kStripQueries + i] = rows[i * RowStride(dim) + d];
+  for (int64_t d = 0; d < dim; d += kLanes) {
+    for (int i = 0; i < kStripQueries; i += kLanes) {
+      Transpose(rows + i * RowStride(dim) + d, RowStride(dim), columns + d * kStripQueries + i, kStripQueries);
+    }
   }
 }
 

@@ -222,7 +222,7 @@ LaunchError AttentionBiasGradient(const AttentionArgs& a, void* stream) {
   const Workspace workspace(a, true);
   const int64_t matrices = BiasUsers::Matrices(a), bytes = matrices * a.queries * a.keys * sizeof(float);
   LaunchError error = Prepare(a, workspace, stream);
-  if (!error) error = Describe(cudaMemsetAsync(a.dbias.data, 0, bytes, static_cast<cudaStream_t>(stream)));
+  if (!error) error = Zero(a.dbias.data, bytes, stream);
   return error ? error : LaunchBackward<Wanted::kBias>(a, workspace, matrices, stream);
 }
 

@@ -1,7 +1,7 @@
 // Which tiles a block visits, and what happens to their logits. Forward and backward share it.
 #pragma once
 #include "native/attention/attention.h"
-#include "native/attention/cuda_tiles.cuh"
+#include "native/common/cuda_tiles.cuh"
 
 namespace te_praxis::cuda {
 
@@ -99,9 +99,8 @@ class Logits {
       EachStored(values, place, a_.bias, [](float& x, float bias) { x += bias; });
     }
     if (a_.cap > 0) {
-      // tanh.approx is good to 11 bits only, which a cap of 50 would magnify.
       const float to_exponent = 2 * kLog2E * Reciprocal(a_.cap);
-      values.Each([&](float& x, int, int) { x = a_.cap - 2 * a_.cap * Reciprocal(Exp2(x * to_exponent) + 1); });
+      values.Each([&](float& x, int, int) { x = Capped(x, a_.cap, to_exponent); });
     }
     if (place.partial) {
       const Origin origin = OriginOf(place);

@@ -61,9 +61,9 @@ AttentionArgs BiasGradient(Call& call) {
   return a;
 }
 
-TE_PRAXIS_REGISTER("attention_forward", AttentionForward, Forward);
-TE_PRAXIS_REGISTER("attention_backward", AttentionBackward, Backward);
-TE_PRAXIS_REGISTER("attention_bias_gradient", AttentionBiasGradient, BiasGradient);
+TE_PRAXIS_REGISTER(attention_forward, AttentionForward, Forward);
+TE_PRAXIS_REGISTER(attention_backward, AttentionBackward, Backward);
+TE_PRAXIS_REGISTER(attention_bias_gradient, AttentionBiasGradient, BiasGradient);
 
 }  // namespace
 }  // namespace te_praxis

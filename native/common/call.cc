@@ -12,7 +12,7 @@ namespace {
 
 std::string Name(DType dtype) {
   constexpr const char* kNames[] = {"float32", "bfloat16", "float16", "int32",
-                                    "uint32",  "bool",     "uint8"};
+                                    "uint32",  "bool",     "uint8", "float8_e4m3fn", "float8_e5m2"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -69,6 +69,13 @@ void* Call::Required(std::string_view name, std::string_view layout, DType dtype
 
 void* Call::Optional(std::string_view name, std::string_view layout, DType dtype) {
   return buffers.count(name) ? Required(name, layout, dtype) : nullptr;
+}
+
+Cast Call::OptionalCast(DType plain) {
+  if (!buffers.count("scale")) return {plain};
+  return {option("e5m2") ? DType::kE5M2 : DType::kE4M3, OptionalFloats("scale", ""),
+          static_cast<uint32_t*>(Required("amax", "", DType::kFloat32)),
+          static_cast<uint32_t*>(Required("saturated", "", DType::kUInt32))};
 }
 
 Scratch Call::scratch() const {

@@ -33,6 +33,8 @@ class Call {
     return static_cast<float*>(Optional(name, layout, DType::kFloat32));
   }
   Scratch scratch() const;
+  // To FP8 if the call has a buffer `scale`, and otherwise to `plain`.
+  Cast OptionalCast(DType plain);
 
   // An optional buffer of four dimensions; 'b' must be bound.
   template <class T>

@@ -13,8 +13,18 @@ constexpr float kLog2E = 1.4426950409f;
 
 TE_PRAXIS_DEVICE float Exp(float x) { return Exp2(x * kLog2E); }
 
+// cap * tanh(x / cap), given 2 * log2(e) / cap. tanh.approx is good to 11 bits only, which a cap
+// of 50 would magnify.
+TE_PRAXIS_DEVICE float Capped(float x, float cap, float to_exponent) {
+  return cap - 2 * cap * Reciprocal(Exp2(x * to_exponent) + 1);
+}
+
 inline LaunchError Describe(cudaError_t status) {
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
+inline LaunchError Zero(void* array, int64_t bytes, void* stream) {
+  return Describe(cudaMemsetAsync(array, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
 struct Grid {

@@ -25,6 +25,8 @@ DType Convert(ffi::DataType dtype, const std::string& name) {
     case ffi::U32: return DType::kUInt32;
     case ffi::PRED: return DType::kBool;
     case ffi::U8: return DType::kUInt8;
+    case ffi::F8E4M3FN: return DType::kE4M3;
+    case ffi::F8E5M2: return DType::kE5M2;
     default: throw std::invalid_argument(name + " has a dtype that no kernel takes");
   }
 }

@@ -1,4 +1,4 @@
-// bfloat16 and float16 conversions in plain C++, rounding to nearest even.
+// bfloat16, float16 and FP8 conversions in plain C++, rounding to nearest even.
 #pragma once
 #include "native/common/types.h"
 
@@ -37,6 +37,22 @@ TE_PRAXIS_INLINE uint16_t ToFloat16(float value) {
     narrow = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - 0x3f000000;
   }
   return narrow | (bits >> 16 & 0x8000);
+}
+
+// Saturates, infinities too. NaN stays NaN.
+template <DType kType>
+TE_PRAXIS_INLINE uint8_t ToFloat8(float value) {
+  constexpr bool kE4M3 = kType == DType::kE4M3;
+  constexpr uint32_t kShift = kE4M3 ? 20 : 21, kBias = kE4M3 ? 7 : 15;
+  constexpr uint32_t kLimit = kE4M3 ? 0x43e00000 : 0x47600000;
+  constexpr float kSpacer = kE4M3 ? 0x1p14f : 0x1p7f;  // as 0.5 is for float16
+  const uint32_t bits = BitCast<uint32_t>(value), magnitude = Min(bits & 0x7fffffff, kLimit);
+  const uint32_t rounded = magnitude + (1 << (kShift - 1)) - 1 + (magnitude >> kShift & 1);
+  const uint32_t normal = (rounded - ((127 - kBias) << 23)) >> kShift;
+  const uint32_t small =
+      BitCast<uint32_t>(BitCast<float>(magnitude) + kSpacer) - BitCast<uint32_t>(kSpacer);
+  const uint32_t narrow = magnitude < (128 - kBias) << 23 ? small : normal;
+  return ((bits & 0x7fffffff) > 0x7f800000 ? 0x7f : narrow) | (bits >> 24 & 0x80);
 }
 
 }  // namespace te_praxis

@@ -8,6 +8,7 @@
 #else
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 namespace te_praxis::cuda {
@@ -50,6 +51,13 @@ TE_PRAXIS_DEVICE uint32_t PackPair(float first, float second) {
     __half2_raw pair = __floats2half2_rn(first, second);
     return reinterpret_cast<uint32_t&>(pair);
   }
+}
+
+// Two FP8 values in the low half of a word. One instruction from compute capability 8.9 on.
+template <DType kType>
+TE_PRAXIS_DEVICE uint32_t PackFloat8Pair(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE,
+                                  kType == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
 }
 
 template <DType kType>

@@ -40,8 +40,8 @@ bool Register(const char* name, Args (*decode)(Call&),
 #endif
 
 #define TE_PRAXIS_REGISTER(name, function, decode)                                             \
-  const bool k##function##Registered = Register<decltype(decode(std::declval<Call&>()))>(      \
-      name, decode, {portable::function, avx2::function, avx512::function}, \
+  const bool name##_registered = Register<decltype(decode(std::declval<Call&>()))>(      \
+      #name, decode, {portable::function, avx2::function, avx512::function}, \
       TE_PRAXIS_LAUNCHER(function))
 
 }  // namespace te_praxis

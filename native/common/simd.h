@@ -34,6 +34,17 @@ TE_PRAXIS_INLINE Ints LaneIndex() {
   return index;
 }
 
+// Lanes of `first` and then of `second`, by their index.
+TE_PRAXIS_INLINE Floats Shuffle(Floats first, Floats second, Ints index) {
+#ifdef __clang__
+  Floats v;
+  for (int i = 0; i < kLanes; ++i) v[i] = (index[i] < kLanes ? first : second)[index[i] % kLanes];
+  return v;
+#else
+  return __builtin_shuffle(first, second, index);
+#endif
+}
+
 TE_PRAXIS_INLINE float Sum(Floats v) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
@@ -44,6 +55,26 @@ TE_PRAXIS_INLINE float Largest(Floats v) {
   float largest = v[0];
   for (int lane = 1; lane < kLanes; ++lane) largest = Max(largest, v[lane]);
   return largest;
+}
+
+// Transposes a square of kLanes rows, whose starts are `from_row` and `to_row` floats apart.
+TE_PRAXIS_INLINE void Transpose(const float* from, int64_t from_row, float* to, int64_t to_row) {
+  const Ints low = LaneIndex() / 2 + LaneIndex() % 2 * kLanes, high = low + kLanes / 2;
+  Floats rows[kLanes], mixed[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) rows[i] = Load(from + i * from_row);
+  // Each round interleaves the two halves, which rotates the bits of an element's index by one.
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) {
+      mixed[i] = Shuffle(rows[i / 2], rows[i / 2 + kLanes / 2], i % 2 ? high : low);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) Store(to + i * to_row, rows[i]);
 }
 
 // exp(x) = power * (1 + excess), for |x| <= 88.

@@ -13,7 +13,7 @@
 
 namespace te_praxis {
 
-enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt32, kUInt32, kBool, kUInt8 };
+enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt32, kUInt32, kBool, kUInt8, kE4M3, kE5M2 };
 
 constexpr float kInfinity = __builtin_huge_valf();
 
@@ -44,6 +44,19 @@ struct Broadcast {
     return data + (own_example * heads + (heads == 1 ? 0 : head)) * rows * columns;
   }
   TE_PRAXIS_INLINE int64_t row_stride() const { return rows == 1 ? 0 : columns; }
+};
+
+// How a kernel writes its result. With a scale, the result is multiplied by it, saturated and
+// rounded to FP8, and the kernel reports on what it saw. The arrays are [groups].
+// A negative scale asks for amax alone, and a scale of 0 for nothing at all.
+struct Cast {
+  DType dtype;
+  const float* scale = nullptr;
+  uint32_t* amax = nullptr;       // a float's bits, which order as magnitudes do, with NaN last
+  uint32_t* saturated = nullptr;  // the number of elements
+
+  TE_PRAXIS_INLINE bool idle(int64_t group) const { return scale && scale[group] == 0; }
+  TE_PRAXIS_INLINE float limit() const { return dtype == DType::kE4M3 ? 448 : 57344; }
 };
 
 // Device memory that XLA lends to one call.

@@ -1,4 +1,4 @@
-#include "native/common/cpu_kernel.h"
+#include "native/common/cpu_epilogue.h"
 #include "native/norm/norm.h"
 
 namespace te_praxis::TE_PRAXIS_ISA {
@@ -22,7 +22,10 @@ float ReadCentred(const NormArgs& a, int64_t row, float* x) {
 
 CpuJob* NormForward(const NormArgs& a, int64_t) {
   RowParts split(a.groups, a.rows, a.width);
+  Epilogue::Start(a.cast, a.groups);
   return MakeJob({split.tasks, 3 * Padded(a.width)}, [=](int64_t task, JobMemory memory) {
+    if (a.cast.idle(split.group(task))) return;
+    Epilogue epilogue(a.cast, split.group(task));
     Carver carver(memory.worker);
     float *x = carver.Take(a.width), *gamma = carver.Take(a.width), *beta = carver.Take(a.width);
     ReadWeights(a.gamma, split.group(task), a.width, 1, gamma);
@@ -32,7 +35,7 @@ CpuJob* NormForward(const NormArgs& a, int64_t) {
       for (int64_t i = 0; i < a.width; i += kLanes) {
         Store(x + i, Load(x + i) * rstd * Load(gamma + i) + Load(beta + i));
       }
-      WriteRow(a.dtype, a.y, row * a.width, a.width, x);
+      epilogue.Write(a.y, row * a.width, a.width, x);
     }
   });
 }

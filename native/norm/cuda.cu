@@ -1,3 +1,4 @@
+#include "native/common/cuda_epilogue.cuh"
 #include "native/common/cuda_rows.cuh"
 #include "native/norm/norm.h"
 
@@ -27,7 +28,7 @@ template <DType kType>
 __global__ void __launch_bounds__(kMaxTeam) NormForwardKernel(NormArgs a, bool aligned) {
   constexpr int kN = kPack<kType>;
   const int64_t index = TeamIndex(), start = index * a.width, weights = index / a.rows * a.width;
-  const RowPasses<kType, kForwardElements> row{index < a.groups * a.rows ? int(a.width) : 0};
+  const RowPasses<kType, kForwardElements> row{index < a.groups * a.rows && !a.cast.idle(index / a.rows) ? int(a.width) : 0};
   Pack<kType> x[row.kPacks];
   auto read = [&](int p, int column) {
     x[p] = Pack<kType>::Read(a.x, start + column, row.width - column, aligned);
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(kMaxTeam) NormForwardKernel(NormArgs a, bool a
   TeamSum(squares);
   const float rstd = rsqrtf(squares[0] * Reciprocal(a.width) + a.epsilon);
 
+  Epilogue<kType> epilogue(a.cast, index / a.rows, a.groups);
   row.Pass(false, read, [&](int p, int column) {
     const int count = row.width - column;
     float gamma[kN], y[kN];
@@ -52,8 +54,9 @@ __global__ void __launch_bounds__(kMaxTeam) NormForwardKernel(NormArgs a, bool a
     ReadFloats(y, a.beta, weights + column, count, aligned);
 #pragma unroll
     for (int i = 0; i < kN; ++i) y[i] += (x[p][i] - mean) * rstd * gamma[i];
-    Pack<kType>::Of(y).Write(a.y, start + column, count, aligned);
+    epilogue.Write(y, a.y, start + column, count, aligned);
   });
+  epilogue.Finish();
 }
 
 template <DType kType>
@@ -123,6 +126,7 @@ __global__ void __launch_bounds__(kMaxTeam)
 }  // namespace
 
 LaunchError NormForward(const NormArgs& a, void* stream) {
+  if (LaunchError error = StartEpilogue(a.cast, a.groups, stream)) return error;
   return WithType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
     return Launch(NormForwardKernel<kType>, TeamGrid(a.groups * a.rows, a.width, kForwardElements),

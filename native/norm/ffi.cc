@@ -21,7 +21,8 @@ NormArgs Inputs(Call& call) {
 NormArgs Forward(Call& call) {
   NormArgs a = Inputs(call);
   a.beta = call.OptionalFloats("beta", "h");
-  a.y = call.Required("y", ".h", a.dtype);
+  a.cast = call.OptionalCast(a.dtype);
+  a.y = call.Required("y", ".h", a.cast.dtype);
   return a;
 }
 
@@ -35,8 +36,9 @@ NormArgs Backward(Call& call) {
   return a;
 }
 
-TE_PRAXIS_REGISTER("norm_forward", NormForward, Forward);
-TE_PRAXIS_REGISTER("norm_backward", NormBackward, Backward);
+TE_PRAXIS_REGISTER(norm_forward, NormForward, Forward);
+TE_PRAXIS_REGISTER(norm_cast, NormForward, Forward);
+TE_PRAXIS_REGISTER(norm_backward, NormBackward, Backward);
 
 }  // namespace
 }  // namespace te_praxis

@@ -13,6 +13,7 @@ struct NormArgs {
   const void* x;
   const float *gamma, *beta;  // [groups, width], or null
   void* y;
+  Cast cast;  // of y
   const void* dy;
   void* dx;
   float *dgamma, *dbeta;  // [groups, width], or null

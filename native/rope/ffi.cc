@@ -21,7 +21,7 @@ RopeArgs Decode(Call& call) {
   return a;
 }
 
-TE_PRAXIS_REGISTER("rope", Rope, Decode);
+TE_PRAXIS_REGISTER(rope, Rope, Decode);
 
 }  // namespace
 }  // namespace te_praxis

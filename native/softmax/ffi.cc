@@ -33,8 +33,8 @@ SoftmaxArgs Backward(Call& call) {
   return a;
 }
 
-TE_PRAXIS_REGISTER("softmax_forward", SoftmaxForward, Forward);
-TE_PRAXIS_REGISTER("softmax_backward", SoftmaxBackward, Backward);
+TE_PRAXIS_REGISTER(softmax_forward, SoftmaxForward, Forward);
+TE_PRAXIS_REGISTER(softmax_backward, SoftmaxBackward, Backward);
 
 }  // namespace
 }  // namespace te_praxis

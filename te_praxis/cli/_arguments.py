@@ -54,7 +54,7 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--overlap", "overlap that communication with the products")
     group.add_argument("--context_parallel", choices=["ring", "all_gather"])
     group.add_argument("--fp8", choices=["delayed", "current"], help="FP8 products, scaled this way")
-    group.add_argument("--rules", help="dp, fsdp, tp, tp_sp, cp or pipeline, in place of the annotations")
+    group.add_argument("--rules", help="dp, fsdp, tp, tp_sp, cp, ep or pipeline, in place of the annotations")
     group.add_argument("--backend", help="auto, cpu, cuda or reference")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 _FREE = re.compile(
     r"name|parent|fprop_dtype|.*mesh.*|.*split_dims_mapping|.*_init|remat|checkpoint_policy"
     r"|.*drop(out|path).*|.*microbatch.*|decoder_tpl|z_loss_weight|label_smoothing_prob"
-    r"|chunk_size|unroll_in_decode|backend|sequence_parallel|overlap|context_parallel|fp8|einsum_tpl"
+    r"|chunk_size|unroll_in_decode|backend|sequence_parallel|overlap|context_parallel|fp8|einsum_tpl|buffer_factor"
 )
 
 
@@ -30,6 +30,8 @@ def _entries(value: Any, path: str) -> Iterator[tuple[str, str]]:
         for name, child in fdl.ordered_arguments(value, include_defaults=True).items():
             if not _FREE.fullmatch(str(name)):
                 yield from _entries(child, f"{path}.{name}")
+    elif isinstance(value, list | tuple) and path.endswith("layer_params_tpl") and len({tuple(_entries(v, "")) for v in value}) == 1:
+        yield from _entries(value[0], path)  # copies that differ only in what is free
     elif isinstance(value, list | tuple):
         yield path, f"{len(value)} items"
         for index, child in enumerate(value):

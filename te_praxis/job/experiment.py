@@ -19,6 +19,7 @@ from paxml import base_experiment, experiment_registry
 from praxis import pax_fiddle
 
 from te_praxis.data.pax_input import TextData
+from te_praxis.fp8 import recipes
 from te_praxis.job import overrides
 from te_praxis.job.folder import OWN_TOKENIZER, JobFolder, Recipe
 from te_praxis.job.overrides import TASK_ROOTS, Override
@@ -26,7 +27,7 @@ from te_praxis.layers import annotations
 from te_praxis.mixin import Accelerated
 
 BUNDLED = "te_praxis.experiments"
-_OTHER_ROOTS = ("dataset", "rules")
+_OTHER_ROOTS = ("dataset", "fp8", "rules")
 
 
 def parse_flags(arguments: list[str]) -> Any:
@@ -139,6 +140,10 @@ class _Rewritten:
             if override.words[0] == "rules":
                 rules = options.get("rules") or annotations.implied_rules(task)
                 options["rules"] = overrides.replaced(annotations.as_rules(rules), override)
+            elif override.words[0] == "fp8":
+                if not options.get("fp8"):
+                    raise override.error("FP8 is off. Add --fp8=delayed or --fp8=current.")
+                options["fp8"] = overrides.replaced(recipes.resolve(options["fp8"]), override)
         return accelerate(task, **options)
 
     def _overridden(self, datasets: list[Any]) -> list[Any]:
@@ -185,8 +190,8 @@ def build(
     if isinstance(experiment, Accelerated):
         options = None if options is None else experiment.acceleration() | options
         extend(experiment, ACCELERATE=False)
-    if options is None and (ruled := [o for o in pending if o.words[0] == "rules"]):
-        raise ruled[0].error("rules belong to the fused layers. Remove --stock.")
+    if options is None and (ruled := [o for o in pending if o.words[0] in ("fp8", "rules")]):
+        raise ruled[0].error("it belongs to the fused layers. Remove --stock.")
     extend(experiment, _Rewritten)
     experiment._overrides = [o for o in pending if len(o.words) > 1]
     experiment._options = options

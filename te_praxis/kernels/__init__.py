@@ -2,7 +2,7 @@
 
 from te_praxis.kernels.backends import Backend, BackendError, check_backend, register_backend
 from te_praxis.kernels.inspection import Choice, choices
-from te_praxis.kernels.manual import with_common_variance
+from te_praxis.kernels.manual import varying_axes, varying_over, with_common_variance
 from te_praxis.kernels.primitive import Kernel
 
 __all__ = [
@@ -13,5 +13,7 @@ __all__ = [
     "check_backend",
     "choices",
     "register_backend",
+    "varying_axes",
+    "varying_over",
     "with_common_variance",
 ]

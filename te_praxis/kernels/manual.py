@@ -13,8 +13,10 @@ def with_common_variance[T](tree: T) -> T:
     Call it on the arguments of a `custom_vjp`, outside it. The mark's transpose is what sums a
     replicated weight's gradient over devices; without it each device silently keeps its own part.
     """
-    axes = varying_axes(tree)
+    return varying_over(tree, varying_axes(tree))
 
+
+def varying_over[T](tree: T, axes: frozenset[str]) -> T:
     def mark(x: jax.Array) -> jax.Array:
         missing = tuple(sorted(axes - varying_axes(x), key=str))
         return jax.lax.pcast(x, missing, to="varying") if missing else x

@@ -32,6 +32,7 @@ class Kernel:
       whole: dimensions that a device must hold in full.
       reduced: a dimension that the kernel needs whole, but the reference does not. Where a mesh
         splits it, the reference runs instead, and is told the mesh axes as `axis_name`.
+      maxima: results that devices combine by their maximum, and not by their sum.
       cuda_scratch: the bytes of working memory that a call needs on CUDA.
       cuda_refusal: why the CUDA kernel cannot serve a call, or None.
     """
@@ -44,6 +45,7 @@ class Kernel:
         *,
         whole: str = "",
         reduced: str | None = None,
+        maxima: str = "",
         cuda_scratch: Callable[[Call, Arrays], int] = lambda *_: 0,
         cuda_refusal: Callable[[Call, Arrays], str | None] = lambda *_: None,
     ) -> None:
@@ -52,6 +54,7 @@ class Kernel:
         self.signature = Signature.parse(signature)
         self.whole = whole.split()
         self.reduced = reduced
+        self.maxima = maxima.split()
         self.cuda_scratch = cuda_scratch
         self.cuda_refusal = cuda_refusal
         self.backends = ("cpu", "cuda", *(["cudnn"] if name in cudnn.KERNELS else []))

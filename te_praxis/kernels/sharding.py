@@ -67,7 +67,8 @@ class Plan:
 
         def finish(name: str, result: jax.Array) -> jax.Array:
             summed = [a for f, axes in self.axes.items() if f not in self.factors[name] for a in axes]
-            return jax.lax.psum(result, tuple(summed)) if summed else result
+            combine = jax.lax.pmax if name in call.kernel.maxima else jax.lax.psum
+            return combine(result, tuple(summed)) if summed else result
 
         return tuple(map(finish, call.results, results))
 

@@ -15,6 +15,7 @@ class Signature:
     that lacks a dimension of the operands is a sum over it.
     """
 
+    text: str
     operands: Factors
     results: Factors
 
@@ -24,7 +25,7 @@ class Signature:
             pairs = (array.split(":") for array in arrays.split(","))
             return {name.strip(): tuple(dims.split()) for name, dims in pairs}
 
-        return cls(*map(side, text.split("->")))
+        return cls(text, *map(side, text.split("->")))
 
     def factors(self, shapes: Shapes, depth: int) -> Factors:
         """Spells out the dimensions of the arrays in one call, which has `depth` vmap dimensions.

@@ -13,8 +13,15 @@ from te_praxis.layers.attention import (  # noqa: E402
     GroupedQueryAttention,
     MultiQueryDotProductAttention,
 )
+from te_praxis.layers.embeddings import (  # noqa: E402
+    Embedding,
+    FullSoftmax,
+    SharedEmbeddingSoftmax,
+    TrainablePositionalEmbedding,
+)
 from te_praxis.layers.mlp import MLP  # noqa: E402
 from te_praxis.layers.models import TransformerLm  # noqa: E402
+from te_praxis.layers.moe import MixtureOfExperts, TransformerFeedForwardMoe  # noqa: E402
 from te_praxis.layers.norms import LayerNorm, RmsNorm  # noqa: E402
 from te_praxis.layers.rotary import RotaryPositionalEmbedding  # noqa: E402
 from te_praxis.layers.transformer import StackedTransformer, TransformerLayer  # noqa: E402
@@ -22,12 +29,18 @@ from te_praxis.layers.transformer import StackedTransformer, TransformerLayer  #
 __all__ = [
     "MLP",
     "DotProductAttention",
+    "Embedding",
+    "FullSoftmax",
     "GroupedQueryAttention",
     "LayerNorm",
+    "MixtureOfExperts",
     "MultiQueryDotProductAttention",
     "RmsNorm",
     "RotaryPositionalEmbedding",
+    "SharedEmbeddingSoftmax",
     "StackedTransformer",
+    "TrainablePositionalEmbedding",
+    "TransformerFeedForwardMoe",
     "TransformerLayer",
     "TransformerLm",
 ]

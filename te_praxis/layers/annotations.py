@@ -8,7 +8,7 @@ from praxis import base_layer
 from praxis import layers as stock
 from praxis.layers import grouped_query_attention, multi_query_attention
 
-from te_praxis.layers import templates
+from te_praxis.layers import moe, templates
 from te_praxis.parallel import AxisRules
 from te_praxis.parallel.mesh import names
 from te_praxis.parallel.rules import PRESETS
@@ -63,7 +63,17 @@ def _annotations(config: Any) -> list[tuple[Any, str, str]]:
         for node in templates.of_class(config, cls):
             found += [(node.weight_split_dims_mapping, *item) for item in weights.items()]
             found += [(node.activation_split_dims_mapping, *item) for item in activations.items()]
+    for node in templates.of_class(config, moe.TransformerFeedForwardMoe):
+        found.append((node, "token_split_dims_mapping", _RESIDUAL))
     return found
+
+
+def annotate_expert_tokens(config: Any) -> None:
+    """Stock's mixture has no annotation for the residual stream, so it takes its neighbours'."""
+    known = (getattr(m, field) for m, field, dimensions in _annotations(config) if dimensions == _RESIDUAL)
+    residual = next(filter(None, known), None)
+    for node in templates.of_class(config, moe.TransformerFeedForwardMoe):
+        node.token_split_dims_mapping = node.token_split_dims_mapping or (residual and list(residual))
 
 
 def mesh_axis_names(config: Any) -> list[str] | None:

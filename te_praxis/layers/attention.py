@@ -5,6 +5,7 @@ Each adds these fields:
     projection. The tensor axis is the one that the activation annotation gives to heads.
   overlap: do so in rings that overlap with the products.
   context_parallel: "ring" or "all_gather", over the axis that the annotation gives to tokens.
+  fp8: a recipe from `te_praxis.fp8`, for the projections.
   backend: that of `te_praxis.ops`.
 
 `extend_step` attends with one query, which gains nothing from tiles, and is the stock code.
@@ -26,9 +27,11 @@ from praxis.layers import (
 )
 
 from te_praxis import ops
-from te_praxis.layers import collective, fallback, masks
+from te_praxis.fp8 import Recipe
+from te_praxis.layers import fallback, fp8_state, masks
 from te_praxis.layers.attention_core import attend
 from te_praxis.layers.masks import CompactMask, Mask
+from te_praxis.layers.products import Products
 from te_praxis.layers.rotary import RotaryPositionalEmbedding
 
 LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
@@ -68,8 +71,15 @@ def _visible(mask: Mask) -> Mask:
     return mask if isinstance(mask, CompactMask) else masks.visible_in(mask)
 
 
-def _separate_projections(layer: Any, *inputs: jax.Array) -> list[tuple[Any, jax.Array]]:
-    return list(zip((layer.query, layer.key, layer.value), inputs, strict=True))
+def _projection_names(layer: Any) -> tuple[str, ...]:
+    combined = getattr(layer, "combine_qkv", False)
+    return ("combined_qkv", "post") if combined else ("query", "key", "value", "post")
+
+
+def _our_products(layer: Any, annotation: Any, inputs: tuple[jax.Array, ...]) -> Any:
+    projections = {name: getattr(layer, name) for name in _projection_names(layer)}
+    products = Products.of(layer, annotation, inputs[0], projections)
+    return products.answering(*inputs[: len(projections) - 1])
 
 
 class DotProductAttention(attentions.DotProductAttention):
@@ -79,7 +89,12 @@ class DotProductAttention(attentions.DotProductAttention):
     sequence_parallel: bool = False
     overlap: bool = False
     context_parallel: str | None = None
+    fp8: Recipe | None = None
     backend: str = "auto"
+
+    def setup(self) -> None:
+        super().setup()
+        fp8_state.add_to(self, *_projection_names(self))
 
     @staticmethod
     def stock_reason(layer: Any) -> str | None:
@@ -100,8 +115,7 @@ class DotProductAttention(attentions.DotProductAttention):
         key_segment_pos: jax.Array | None = None,
     ) -> _Attended:
         inputs = query_vec, key_vec, value_vec
-        columns = [(self.combined_qkv, query_vec)] if self.combine_qkv else _separate_projections(self, *inputs)
-        with collective.products(self, self.activation_split_dims_mapping.blnh, columns, self.post):
+        with _our_products(self, self.activation_split_dims_mapping.blnh, inputs):
             return super().__call__(*inputs, atten_mask, query_segment_pos, key_segment_pos)
 
     def _dot_atten(
@@ -150,7 +164,12 @@ class MultiQueryDotProductAttention(multi_query_attention.MultiQueryDotProductAt
     sequence_parallel: bool = False
     overlap: bool = False
     context_parallel: str | None = None
+    fp8: Recipe | None = None
     backend: str = "auto"
+
+    def setup(self) -> None:
+        super().setup()
+        fp8_state.add_to(self, *_projection_names(self))
 
     @staticmethod
     def stock_reason(layer: Any) -> str | None:
@@ -171,14 +190,14 @@ class MultiQueryDotProductAttention(multi_query_attention.MultiQueryDotProductAt
         inputs, positions = (query_vec, key_vec, value_vec), (query_segment_pos, key_segment_pos)
         if fallback.is_stock(self, self.stock_reason(self)):
             dense = masks.as_dense(atten_mask, query_vec, key_vec)
-            return super().__call__(*inputs, dense, *positions)
+            with _our_products(self, self.activation_split_dims_mapping.blnh, inputs):
+                return super().__call__(*inputs, dense, *positions)
 
         # The stock method maps over key/value heads, which would transpose everything.
-        columns = _separate_projections(self, *inputs)
-        with collective.products(self, self.activation_split_dims_mapping.blnh, columns, self.post):
+        with _our_products(self, self.activation_split_dims_mapping.blnh, inputs):
             query, key, value = (
-                checkpoint_name(projection(self._with_whole_features(x)), f"{name}_proj")
-                for name, (projection, x) in zip(("query", "key", "value"), columns, strict=True)
+                checkpoint_name(getattr(self, name)(self._with_whole_features(x)), f"{name}_proj")
+                for name, x in zip(("query", "key", "value"), inputs, strict=True)
             )
             query, key = self._rotate_and_cache(query, key, value, *positions)
             if self.num_kv_heads == 1:
@@ -226,7 +245,12 @@ class GroupedQueryAttention(grouped_query_attention.GroupedQueryAttention):
     sequence_parallel: bool = False
     overlap: bool = False
     context_parallel: str | None = None
+    fp8: Recipe | None = None
     backend: str = "auto"
+
+    def setup(self) -> None:
+        super().setup()
+        fp8_state.add_to(self, *_projection_names(self))
 
     def __call__(
         self,
@@ -241,8 +265,7 @@ class GroupedQueryAttention(grouped_query_attention.GroupedQueryAttention):
         options: dict[str, Any] = {}
         if self.atten_dropout_prob > 0 and not self.do_eval:
             options = {"dropout_rate": self.atten_dropout_prob, "dropout_rng": self.next_prng_key()}
-        columns = _separate_projections(self, *inputs)
-        with collective.products(self, annotations.btnh, columns, self.post):
+        with _our_products(self, annotations.btnh, inputs):
             query, key, value = self._qkv(*inputs, unshard_kv_d=True)
             key = self._rotate(key, key_segment_pos)
             self.update_decode_state("key_state", key)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from te_praxis import ops, parallel
-from te_praxis.layers import collective, fallback
+from te_praxis.layers import fallback, placement
 from te_praxis.layers.masks import CompactMask, Mask
 from te_praxis.ops import attention_kernels
 from te_praxis.ops.attention import prepare
@@ -53,7 +53,7 @@ def attend(
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     result_dtype, dtype = jnp.result_type(key, value), jnp.result_type(query, key, value)
     batch_axes, token_axes, head_axes = (
-        collective.annotated_axes(layer, annotation, dim) for dim in range(3)
+        placement.annotated_axes(layer, annotation, dim) for dim in range(3)
     )
     if head_axes:
         shards = meshes.size(meshes.resolve(None), head_axes)
@@ -68,7 +68,7 @@ def attend(
     if bias is not None:
         options["bias"] = bias
 
-    split = layer.context_parallel and token_axes and collective.splits_tokens(layer)
+    split = layer.context_parallel and token_axes and placement.splits_tokens(layer)
     dense = "mask" in options or "bias" in options
     if split and not fallback.is_stock(layer, _DENSE_CONTEXT if dense else None):
         out = parallel.context_parallel_attention(

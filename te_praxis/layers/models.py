@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from praxis import base_layer, pax_fiddle
 from praxis.layers import transformer_models
 
-from te_praxis.layers import norms, transformer
+from te_praxis.layers import embeddings, norms, transformer
 from te_praxis.layers.masks import CompactMask
 
 LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
@@ -17,6 +17,7 @@ class TransformerLm(transformer_models.TransformerLm):
     """Praxis's TransformerLm. It gives a fused stack segment ids in place of a dense mask."""
 
     stacked_transformer_tpl: LayerTpl = base_layer.template_field(transformer.StackedTransformer)
+    softmax_tpl: LayerTpl = base_layer.template_field(embeddings.SharedEmbeddingSoftmax)
     final_ln_tpl: LayerTpl = base_layer.template_field(norms.LayerNorm)
 
     def __call__(

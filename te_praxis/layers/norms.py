@@ -1,10 +1,20 @@
 """LayerNorm and RmsNorm. Both always reduce in float32."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from praxis.layers import normalizations
 
-from te_praxis import ops
+from te_praxis.layers import fp8_state
+from te_praxis.ops import casts, norm
+
+
+def _normalise(layer: Any, x: jax.Array, scale: Any, bias: Any, *, centre: bool) -> jax.Array:
+    operands, options = norm.prepare(
+        x, scale, bias, centre=centre, epsilon=layer.epsilon, zero_centered_gamma=not layer.direct_scale, backend=layer.backend
+    )
+    return fp8_state.offer(norm.apply(operands, options), casts.source(casts.NORM, operands, **options))
 
 
 class LayerNorm(normalizations.LayerNorm):
@@ -16,14 +26,7 @@ class LayerNorm(normalizations.LayerNorm):
         scale = self.theta.scale if self.use_scale else None
         bias = self.theta.bias if self.use_bias else None
         dtype = jnp.result_type(*(x for x in (inputs, scale, bias) if x is not None), float)
-        return ops.layer_norm(
-            jnp.asarray(inputs, dtype),
-            scale,
-            bias,
-            epsilon=self.epsilon,
-            zero_centered_gamma=not self.direct_scale,
-            backend=self.backend,
-        )
+        return _normalise(self, jnp.asarray(inputs, dtype), scale, bias, centre=True)
 
 
 class RmsNorm(normalizations.RmsNorm):
@@ -32,10 +35,6 @@ class RmsNorm(normalizations.RmsNorm):
     backend: str = "auto"
 
     def __call__(self, inputs: jax.Array, paddings: jax.Array | None = None) -> jax.Array:
-        return ops.rms_norm(
-            jnp.asarray(inputs, jnp.result_type(inputs, self.fprop_dtype)),
-            self.theta.scale,
-            epsilon=self.epsilon,
-            zero_centered_gamma=not self.direct_scale,
-            backend=self.backend,
-        ).astype(self.fprop_dtype)
+        x = jnp.asarray(inputs, jnp.result_type(inputs, self.fprop_dtype))
+        y = _normalise(self, x, self.theta.scale, None, centre=False)
+        return fp8_state.passing_on(y, y.astype(self.fprop_dtype))

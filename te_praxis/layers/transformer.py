@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from praxis import base_layer, pax_fiddle
 from praxis.layers import checkpoint_policy, transformers
 
-from te_praxis.layers import attention, masks, mlp, norms
+from te_praxis.layers import attention, fp8_state, masks, mlp, norms
 from te_praxis.layers.masks import CompactMask, Mask
 
 LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
@@ -36,15 +36,8 @@ class TransformerLayer(transformers.Transformer):
             attention_mask = masks.as_dense(attention_mask, inputs, inputs)
         if self.use_cross_attention and type(self.cross_attention) not in attention.FUSED:
             cross_attention_mask = masks.as_dense(cross_attention_mask, inputs, cross_inputs)
-        return super().__call__(
-            inputs,
-            paddings,
-            attention_mask,
-            cross_inputs,
-            cross_attention_mask,
-            segment_pos,
-            segment_ids,
-        )
+        with fp8_state.taking_offers():
+            return super().__call__(inputs, paddings, attention_mask, cross_inputs, cross_attention_mask, segment_pos, segment_ids)
 
 
 def _run_layer(

@@ -10,6 +10,9 @@ and higher derivatives.
 
 from te_praxis.ops.activation import ACTIVATIONS, bias_activation, gated_activation
 from te_praxis.ops.attention import attention
+from te_praxis.ops.casts import cast_to_fp8
+from te_praxis.ops.cross_entropy import linear_cross_entropy
+from te_praxis.ops.experts import combine, dispatch, grouped_matmul
 from te_praxis.ops.norm import layer_norm, rms_norm
 from te_praxis.ops.rope import rope
 from te_praxis.ops.softmax import softmax
@@ -20,8 +23,13 @@ __all__ = [
     "Visibility",
     "attention",
     "bias_activation",
+    "cast_to_fp8",
+    "combine",
+    "dispatch",
     "gated_activation",
+    "grouped_matmul",
     "layer_norm",
+    "linear_cross_entropy",
     "rms_norm",
     "rope",
     "softmax",

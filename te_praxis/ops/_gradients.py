@@ -18,6 +18,7 @@ def apply(
     gradients: Callable[[Arrays, Arrays, jax.Array], Arrays],
     *,
     backend: str,
+    also: Arrays | None = None,
     save: Callable[[Arrays], Arrays] = lambda results: results,
     **options: float,
 ) -> jax.Array:
@@ -25,6 +26,7 @@ def apply(
 
     `gradients(operands, results, cotangent)` returns cotangents by operand name, at least for
     every float operand. JAX drops those that nobody needs, with the work that made them.
+    `also` are integer arrays that only `gradients` needs; it finds them among the operands.
     """
     kernels.check_backend(backend)
     operands = {name: x for name, x in operands.items() if x is not None}
@@ -44,7 +46,7 @@ def apply(
         return ({name: _for_operand(name, x, found) for name, x in saved[0].items()},)
 
     function.defvjp(forward, backward)
-    return function(kernels.with_common_variance(operands))
+    return function(kernels.with_common_variance({**operands, **(also or {})}))
 
 
 def _for_operand(name: str, operand: jax.Array, gradients: Arrays) -> jax.Array | None:

@@ -66,6 +66,15 @@ BACKWARD = Kernel(
 )
 
 
+def named_gradients(operands: Arrays, results: Arrays, dy: jax.Array, activation: int) -> Arrays:
+    """A backward kernel's results by operand, with row_scale's, which is rarely wanted."""
+    found = _gradients.by_operand(results)
+    if "row_scale" in operands:
+        unscaled = _forward(**{**operands, "row_scale": None}, activation=activation)
+        found["row_scale"] = jnp.sum(_checks.widened(unscaled["y"]) * dy, axis=-1)
+    return found
+
+
 def _activate(
     operands: Arrays, row_scale: ArrayLike | None, activation: str, backend: str
 ) -> jax.Array:
@@ -79,11 +88,8 @@ def _activate(
     options: dict[str, Any] = {"backend": backend, "activation": ACTIVATIONS.index(activation)}
 
     def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
-        found = _gradients.by_operand(BACKWARD({**operands, "dy": dy}, **options))
-        if "row_scale" in operands:
-            unscaled = _forward(**{**operands, "row_scale": None}, activation=options["activation"])
-            found["row_scale"] = jnp.sum(_checks.widened(unscaled["y"]) * dy, axis=-1)
-        return found
+        results = BACKWARD({**operands, "dy": dy}, **options)
+        return named_gradients(operands, results, dy, options["activation"])
 
     return _gradients.apply(FORWARD, "y", operands, gradients, **options)
 

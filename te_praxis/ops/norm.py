@@ -55,7 +55,7 @@ BACKWARD = Kernel(
 )
 
 
-def _norm(
+def prepare(
     x: ArrayLike,
     gamma: ArrayLike | None,
     beta: ArrayLike | None,
@@ -64,15 +64,18 @@ def _norm(
     epsilon: float,
     zero_centered_gamma: bool,
     backend: str,
-) -> jax.Array:
+) -> tuple[Arrays, dict[str, Any]]:
+    """Checks the arguments, and returns the kernels' operands and options."""
     x = _checks.floating("x", x, "... features")
     scale = _checks.weights("gamma", gamma, x.shape[-1])
     if scale is not None and zero_centered_gamma:
         scale += 1
     operands = {"x": x, "gamma": scale, "beta": _checks.weights("beta", beta, x.shape[-1])}
     epsilon = _checks.number("epsilon", epsilon, at_least=0)
-    options: dict[str, Any] = {"backend": backend, "centre": centre, "epsilon": epsilon}
+    return operands, {"backend": backend, "centre": centre, "epsilon": epsilon}
 
+
+def apply(operands: Arrays, options: dict[str, Any]) -> jax.Array:
     def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
         return _gradients.by_operand(BACKWARD({**operands, "dy": dy}, **options))
 
@@ -93,7 +96,7 @@ def layer_norm(
     `x` is [..., features]; `gamma` and `beta` are [features]. With `zero_centered_gamma` the
     scale is 1 + gamma.
     """
-    return _norm(
+    call = prepare(
         x,
         gamma,
         beta,
@@ -102,6 +105,7 @@ def layer_norm(
         zero_centered_gamma=zero_centered_gamma,
         backend=backend,
     )
+    return apply(*call)
 
 
 def rms_norm(
@@ -113,7 +117,7 @@ def rms_norm(
     backend: str = "auto",
 ) -> jax.Array:
     """x / sqrt(mean(x * x) + epsilon) * gamma. The arguments are those of `layer_norm`."""
-    return _norm(
+    call = prepare(
         x,
         gamma,
         None,
@@ -122,3 +126,4 @@ def rms_norm(
         zero_centered_gamma=zero_centered_gamma,
         backend=backend,
     )
+    return apply(*call)

@@ -51,8 +51,8 @@ class Visibility:
             return None
         if name.endswith(("padding", "prefix")):
             value = _checks.boolean(name, value, f"a token is {name.rpartition('_')[2]}")
-        elif not jnp.issubdtype((value := jnp.asarray(value)).dtype, jnp.integer):
-            raise TypeError(f"{name} must be integers, but is {value.dtype}. Cast it with astype.")
+        else:
+            value = _checks.integers(name, value)
         if value.shape not in ((batch, length), (1, length)):
             raise ValueError(
                 f"{name} must have shape [{batch} or 1, {length}] (batch, length), "
@@ -96,7 +96,7 @@ class Visibility:
             first, last = jnp.where(hidden, _ALWAYS, first), jnp.where(hidden, _NEVER, last)
 
         given = self._array("query_positions", batch, queries)
-        position = query_index = jnp.arange(queries) if given is None else given.astype(jnp.int32)
+        position = query_index = jnp.arange(queries) if given is None else given
         if (blind := self._array("query_padding", batch, queries)) is not None:
             position = jnp.where(blind, _NEVER, position)
 

@@ -1,50 +1,48 @@
 """The two products of sequence parallelism, with their communication overlapped.
 
 Each is the other's backward pass. Both run in a `shard_map` that is manual over the tensor axis
-only, so data and FSDP axes stay with XLA.
+only, so data and FSDP axes stay with XLA. Operands in FP8 travel in FP8.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import P, lax
 
 from te_praxis.kernels import with_common_variance
+from te_praxis.ops.casts import Operand, Scaled, rearranged, unscaled
 from te_praxis.parallel import mesh as meshes
 from te_praxis.parallel.mesh import AnyMesh, Axes
 
 type _Arrays = tuple[jax.Array, ...]
-type _Axis = tuple[str, ...]
+type _Operands = Sequence[Operand]
 
 
-def _gathered(x: jax.Array, axis: _Axis, overlap: bool, *steps: Any) -> list[Any]:
-    """Shows each step every device's block of tokens, and returns the steps' final states.
+class Product(Protocol):
+    """One input by several weights. It is a pytree, so that it can be saved for backward."""
 
-    A step is a pair: `compute(block, start)`, and `merge(state, computed, start)`, whose first
-    state is None. `start` is the block's first token.
-    """
-    if not overlap:
-        whole = lax.all_gather(x, axis, axis=1, tiled=True)
-        return [merge(None, compute(whole, 0), 0) for compute, merge in steps]
-    count, states = lax.axis_size(axis), [None] * len(steps)
-    for hop in range(count):
-        start = (lax.axis_index(axis) - hop) % count * x.shape[1]
-        computed = [compute(x, start) for compute, _ in steps]
-        if hop + 1 < count:
-            # Without the barrier XLA merges the products, which share a weight, into one that
-            # waits for every block.
-            computed, x = lax.optimization_barrier((computed, meshes.next_in_ring(x, axis)))
-        states = [
-            merge(state, part, start)
-            for (_, merge), state, part in zip(steps, states, computed, strict=True)
-        ]
-    return states
+    def forward(self, x: Operand, ws: _Operands) -> _Arrays: ...
+
+    def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]: ...
 
 
-def _product_step(w: jax.Array, tokens: int) -> tuple[Callable[..., Any], ...]:
+def _dot(a: Operand, b: Operand, axes: Any, dtype: Any = None) -> jax.Array:
+    return jnp.tensordot(unscaled(a), unscaled(b), axes, preferred_element_type=dtype).astype(dtype or a.dtype)
+
+
+def _tokens(x: Operand, start: Any, count: int) -> Operand:
+    return rearranged(lambda x: lax.dynamic_slice_in_dim(x, start, count, axis=1), x)
+
+
+def _moved(w: Operand, source: int, destination: int) -> Operand:
+    return rearranged(lambda w: jnp.moveaxis(w, source, destination), w)
+
+
+def _product_step(w: Operand, tokens: int) -> tuple[Callable[..., Any], ...]:
     """[batch, tokens, in] by [in, ...]."""
 
     def place(whole: jax.Array | None, part: jax.Array, start: jax.Array) -> jax.Array:
@@ -54,99 +52,163 @@ def _product_step(w: jax.Array, tokens: int) -> tuple[Callable[..., Any], ...]:
             whole = jnp.zeros_like(part, shape=(part.shape[0], tokens, *part.shape[2:]))
         return lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
 
-    return lambda block, _: jnp.tensordot(block, w, 1), place
+    return lambda block, _: _dot(block, w, 1), place
 
 
-def _outer_step(other: jax.Array) -> tuple[Callable[..., Any], ...]:
+def _outer_step(other: Operand) -> tuple[Callable[..., Any], ...]:
     """A weight's gradient: [batch, tokens, in] with [batch, tokens, ...], over both."""
 
-    def compute(block: jax.Array, start: jax.Array) -> jax.Array:
-        same_tokens = lax.dynamic_slice_in_dim(other, start, block.shape[1], axis=1)
-        wide = jnp.promote_types(block.dtype, jnp.float32)
-        return jnp.tensordot(block, same_tokens, ((0, 1), (0, 1)), preferred_element_type=wide)
+    def compute(block: Operand, start: jax.Array) -> jax.Array:
+        in_parts = block.shape[1] < other.shape[1]
+        dtype = jnp.promote_types(block.dtype, jnp.float32) if in_parts else None
+        return _dot(block, _tokens(other, start, block.shape[1]), ((0, 1), (0, 1)), dtype)
 
     return compute, lambda total, part, _: part if total is None else total + part
 
 
-def _scattered(xs: _Arrays, ws: _Arrays, axis: _Axis, overlap: bool) -> jax.Array:
-    """This device's tokens of the sum, over pairs and devices, of x [batch, tokens, ...] by w."""
+@dataclasses.dataclass(frozen=True)
+class _Ring:
+    """With no `axis`, the products are ordinary ones, which XLA partitions."""
 
-    def product(xs: Sequence[jax.Array]) -> jax.Array:
-        parts = (jnp.tensordot(x, w, x.ndim - 2) for x, w in zip(xs, ws, strict=True))
-        return functools.reduce(jnp.add, parts)
+    axis: tuple[str, ...] = ()
+    context: tuple[str, ...] = ()
+    overlap: bool = False
+    mesh: AnyMesh | None = None
 
-    if not overlap:
-        return lax.psum_scatter(product(xs), axis, scatter_dimension=1, tiled=True)
-    count = lax.axis_size(axis)
-    size, total = xs[0].shape[1] // count, None
-    for hop in range(count):
-        start = (lax.axis_index(axis) - 1 - hop) % count * size
-        part = product([lax.dynamic_slice_in_dim(x, start, size, axis=1) for x in xs])
-        arrived = None if total is None else meshes.next_in_ring(total, axis)
-        # Passing xs through makes each product wait for the last, so XLA cannot merge them.
-        part, arrived, xs = lax.optimization_barrier((part, arrived, xs))
-        total = part if arrived is None else part + arrived
-    assert total is not None
-    return total
+    def _gathered(self, x: Operand, *steps: Any) -> list[Any]:
+        """Shows each step every device's block of tokens, and returns the steps' final states.
+
+        A step is a pair: `compute(block, start)`, and `merge(state, computed, start)`, whose first
+        state is None. `start` is the block's first token.
+        """
+        axis = self.axis
+        if not (axis and self.overlap):
+            whole = rearranged(lambda x: lax.all_gather(x, axis, axis=1, tiled=True), x) if axis else x
+            return [merge(None, compute(whole, 0), 0) for compute, merge in steps]
+        count, states = lax.axis_size(axis), [None] * len(steps)
+        for hop in range(count):
+            start = (lax.axis_index(axis) - hop) % count * x.shape[1]
+            computed = [compute(x, start) for compute, _ in steps]
+            if hop + 1 < count:
+                arriving = rearranged(lambda x: meshes.next_in_ring(x, axis), x)
+                # Without the barrier XLA merges the products, which share a weight, into one that
+                # waits for every block.
+                computed, x = lax.optimization_barrier((computed, arriving))
+            states = [
+                merge(state, part, start)
+                for (_, merge), state, part in zip(steps, states, computed, strict=True)
+            ]
+        return states
+
+    def _scattered(self, xs: _Operands, ws: _Operands) -> jax.Array:
+        """This device's tokens of the sum, over pairs and devices, of x [batch, tokens, ...] by w."""
+
+        def product(xs: _Operands) -> jax.Array:
+            return functools.reduce(jnp.add, (_dot(x, w, x.ndim - 2) for x, w in zip(xs, ws, strict=True)))
+
+        axis = self.axis
+        if not axis:
+            return product(xs)
+        if not self.overlap:
+            return lax.psum_scatter(product(xs), axis, scatter_dimension=1, tiled=True)
+        count = lax.axis_size(axis)
+        size, total = xs[0].shape[1] // count, None
+        for hop in range(count):
+            start = (lax.axis_index(axis) - 1 - hop) % count * size
+            part = product([_tokens(x, start, size) for x in xs])
+            arrived = None if total is None else meshes.next_in_ring(total, axis)
+            # Passing xs through makes each product wait for the last, so XLA cannot merge them.
+            part, arrived, xs = lax.optimization_barrier((part, arrived, xs))
+            total = part if arrived is None else part + arrived
+        assert total is not None
+        return total
+
+    def _whole_gradient(self, dw: jax.Array, like: Operand) -> jax.Array:
+        return (lax.psum(dw, self.context) if self.context else dw).astype(like.dtype)
+
+    def _size(self) -> int:
+        return meshes.size(self.mesh, self.axis) if self.mesh else 1
+
+    def _between(self) -> P:
+        """Activations between one pair of products and the next."""
+        return P(None, (*self.context, *self.axis) or None)
+
+    def _inside(self) -> P:
+        return P(None, self.context or None, self.axis or None)
+
+    def _manual(self, function: Callable[..., Any], results: Any, *arguments: tuple[Any, P]) -> Any:
+        def with_unit(x: Operand, spec: P) -> Any:
+            return dataclasses.replace(x, data=spec, unit=P()) if isinstance(x, Scaled) else spec
+
+        if self.axis:
+            specs = tuple(
+                jax.tree.map(functools.partial(with_unit, spec=spec), tree, is_leaf=lambda x: isinstance(x, Scaled))
+                for tree, spec in arguments
+            )
+            function = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=results, axis_names={*self.axis, *self.context})
+        return function(*(tree for tree, _ in arguments))
+
+    def _check(self, what: str, features: int, tokens: int) -> None:
+        if self.mesh:
+            meshes.check_divides(what, features, self.mesh, self.axis)
+            meshes.check_divides("The sequence length", tokens, self.mesh, (*self.context, *self.axis))
 
 
-def _last_first(w: jax.Array) -> jax.Array:
-    return jnp.moveaxis(w, -1, 0)
+@jax.tree_util.register_static
+class Column(_Ring):
+    """See `all_gather_matmul`."""
+
+    def forward(self, x: Operand, ws: _Operands) -> _Arrays:
+        for w in ws:
+            self._check("The number of heads or hidden features", w.shape[1], x.shape[1])
+
+        def local(x: Operand, ws: _Operands) -> _Arrays:
+            return tuple(self._gathered(x, *(_product_step(w, x.shape[1] * self._size()) for w in ws)))
+
+        return self._manual(local, self._inside(), (x, self._between()), (ws, P(None, self.axis or None)))
+
+    def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
+        def local(x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
+            dx = self._scattered(dys, [_moved(w, 0, -1) for w in ws])
+            dws = self._gathered(x, *map(_outer_step, dys))  # x is gathered again, and not kept whole
+            return dx, tuple(self._whole_gradient(dw, x) for dw in dws)
+
+        specs = self._between(), P(None, self.axis or None)
+        return self._manual(local, specs, (x, specs[0]), (ws, specs[1]), (dys, self._inside()))
 
 
-def _first_last(w: jax.Array) -> jax.Array:
-    return jnp.moveaxis(w, 0, -1)
+@jax.tree_util.register_static
+class Row(_Ring):
+    """See `matmul_reduce_scatter`. It takes one weight."""
+
+    def forward(self, x: Operand, ws: _Operands) -> _Arrays:
+        self._check("The number of heads or hidden features", x.shape[2], x.shape[1])
+        return (self._manual(self._scattered, self._between(), ([x], self._inside()), (ws, P(self.axis or None))),)
+
+    def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
+        def local(x: Operand, w: Operand, dy: Operand) -> tuple[jax.Array, _Arrays]:
+            dx, dw = self._gathered(dy, _product_step(_moved(w, -1, 0), x.shape[1]), _outer_step(x))
+            return dx, (self._whole_gradient(jnp.moveaxis(dw, 0, -1), w),)
+
+        specs = self._inside(), P(self.axis or None)
+        return self._manual(local, specs, (x, specs[0]), (ws[0], specs[1]), (dys[0], self._between()))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _column(axis: _Axis, overlap: bool, x: jax.Array, ws: _Arrays) -> _Arrays:
-    tokens = x.shape[1] * lax.axis_size(axis)
-    return tuple(_gathered(x, axis, overlap, *(_product_step(w, tokens) for w in ws)))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(product: Product, x: jax.Array, ws: _Arrays) -> _Arrays:
+    return product.forward(x, ws)
 
 
-def _column_backward(axis: _Axis, overlap: bool, saved: Any, dys: _Arrays) -> tuple[Any, ...]:
-    x, ws = saved  # x is gathered again, and not kept whole
-    dx = _scattered(dys, tuple(map(_first_last, ws)), axis, overlap)
-    dws = _gathered(x, axis, overlap, *map(_outer_step, dys))
-    return dx, tuple(dw.astype(x.dtype) for dw in dws)
+_differentiable.defvjp(
+    lambda product, x, ws: (product.forward(x, ws), (x, ws)),
+    lambda product, saved, dys: product.backward(*saved, dys),
+)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _row(axis: _Axis, overlap: bool, x: jax.Array, w: jax.Array) -> jax.Array:
-    return _scattered((x,), (w,), axis, overlap)
-
-
-def _row_backward(axis: _Axis, overlap: bool, saved: Any, dy: jax.Array) -> _Arrays:
-    x, w = saved
-    dx, dw = _gathered(dy, axis, overlap, _product_step(_last_first(w), x.shape[1]), _outer_step(x))
-    return dx, _first_last(dw).astype(w.dtype)
-
-
-_column.defvjp(lambda *args: (_column.fun(*args), args[2:]), _column_backward)
-_row.defvjp(lambda *args: (_row.fun(*args), args[2:]), _row_backward)
-
-
-def _manual(
-    product: Callable[..., Any],
-    operands: tuple[jax.Array, Any],
-    specs: tuple[P, P, P],
-    mesh: AnyMesh,
-    axis: _Axis,
-    overlap: bool,
-) -> Any:
-    dtype = jnp.result_type(*jax.tree.leaves(operands))
-    return jax.shard_map(
-        lambda *local: product(axis, overlap, *with_common_variance(local)),
-        mesh=mesh,
-        in_specs=specs[:2],
-        out_specs=specs[2],
-        axis_names={name for spec in specs for entry in spec for name in meshes.names(entry)},
-    )(*jax.tree.map(lambda array: array.astype(dtype), operands))
-
-
-def _specs(axis: _Axis, context: _Axis) -> tuple[P, P]:
-    """Activations between the pair of products, and inside it."""
-    return P(None, (*context, *axis)), P(None, context or None, axis)
+def multiply(product: Product, x: jax.Array, weights: Sequence[jax.Array]) -> _Arrays:
+    dtype = jnp.result_type(x, *weights)
+    operands = with_common_variance((x.astype(dtype), tuple(w.astype(dtype) for w in weights)))
+    return _differentiable(product, *operands)
 
 
 def all_gather_matmul[Weights](
@@ -171,7 +233,6 @@ def all_gather_matmul[Weights](
     Returns:
       [batch, tokens, out, ...] for each weight, with `out` split over `axis_name`.
     """
-    mesh, axis, context = meshes.resolve(mesh), *map(meshes.names, (axis_name, context_axis_name))
     ws, structure = jax.tree.flatten(weights)
     for w in ws:
         if x.ndim != 3 or w.ndim < 2 or w.shape[0] != x.shape[2]:
@@ -179,11 +240,8 @@ def all_gather_matmul[Weights](
                 "x and a weight must be [batch, tokens, in] and [in, out, ...], "
                 f"but are {list(x.shape)} and {list(w.shape)}."
             )
-        meshes.check_divides("The weight's output dimension", w.shape[1], mesh, axis)
-    meshes.check_divides("The sequence length", x.shape[1], mesh, (*context, *axis))
-    between, inside = _specs(axis, context)
-    ys = _manual(_column, (x, tuple(ws)), (between, P(None, axis), inside), mesh, axis, overlap)
-    return jax.tree.unflatten(structure, ys)
+    product = Column(*map(meshes.names, (axis_name, context_axis_name)), overlap, meshes.resolve(mesh))
+    return jax.tree.unflatten(structure, multiply(product, x, ws))
 
 
 def matmul_reduce_scatter(
@@ -204,13 +262,10 @@ def matmul_reduce_scatter(
     Returns:
       [batch, tokens, out], with tokens split over `axis_name`.
     """
-    mesh, axis, context = meshes.resolve(mesh), *map(meshes.names, (axis_name, context_axis_name))
     if x.ndim < 3 or x.shape[2:] != weight.shape[:-1]:
         raise ValueError(
             "x and weight must be [batch, tokens, in, ...] and [in, ..., out], "
             f"but are {list(x.shape)} and {list(weight.shape)}."
         )
-    meshes.check_divides("The weight's input dimension", weight.shape[0], mesh, axis)
-    meshes.check_divides("The sequence length", x.shape[1], mesh, (*context, *axis))
-    between, inside = _specs(axis, context)
-    return _manual(_row, (x, weight), (inside, P(axis), between), mesh, axis, overlap)
+    product = Row(*map(meshes.names, (axis_name, context_axis_name)), overlap, meshes.resolve(mesh))
+    return multiply(product, x, [weight])[0]

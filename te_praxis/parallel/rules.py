@@ -87,13 +87,13 @@ def data_parallel(batch: Axes = _BATCH) -> AxisRules:
 
 
 def fully_sharded(batch: Axes = _BATCH, fsdp: Axes = "data") -> AxisRules:
-    """FSDP: weights are split too, and gathered for each use."""
-    return AxisRules(batch=batch, embed=fsdp)
+    """FSDP: weights are split too, and gathered for each use. Experts stay where they are."""
+    return AxisRules(batch=batch, embed=fsdp, expert=fsdp)
 
 
 def tensor_parallel(batch: Axes = _BATCH, fsdp: Axes = "data", tensor: Axes = "mdl") -> AxisRules:
     """Heads, the MLP and the vocabulary are split over `tensor`."""
-    return AxisRules(batch=batch, embed=fsdp, heads=tensor, mlp=tensor, vocab=tensor)
+    return AxisRules(batch=batch, embed=fsdp, heads=tensor, mlp=tensor, vocab=tensor, expert=fsdp)
 
 
 def sequence_parallel(batch: Axes = _BATCH, fsdp: Axes = "data", tensor: Axes = "mdl") -> AxisRules:
@@ -103,7 +103,7 @@ def sequence_parallel(batch: Axes = _BATCH, fsdp: Axes = "data", tensor: Axes = 
 
 def context_parallel(batch: Axes = _BATCH, fsdp: Axes = "data", context: Axes = "mdl") -> AxisRules:
     """Tokens are split over `context` throughout."""
-    return AxisRules(batch=batch, embed=fsdp, sequence=context)
+    return AxisRules(batch=batch, embed=fsdp, sequence=context, expert=fsdp)
 
 
 def pipeline_parallel(
@@ -113,11 +113,17 @@ def pipeline_parallel(
     return dataclasses.replace(tensor_parallel(batch, fsdp, tensor), stage=stage)
 
 
+def expert_parallel(batch: Axes = _BATCH, expert: Axes = "data") -> AxisRules:
+    """Only the experts are split."""
+    return AxisRules(batch=batch, expert=expert)
+
+
 PRESETS: dict[str, Callable[..., AxisRules]] = {
     "dp": data_parallel,
     "fsdp": fully_sharded,
     "tp": tensor_parallel,
     "tp_sp": sequence_parallel,
     "cp": context_parallel,
+    "ep": expert_parallel,
     "pipeline": pipeline_parallel,
 }

@@ -79,6 +79,11 @@ inline uint32_t __ballot_sync(uint32_t mask, bool predicate) {
   return emulator::Ballot(predicate);
 }
 
+inline void atomicAdd(uint32_t* to, uint32_t x) { __atomic_fetch_add(to, x, __ATOMIC_RELAXED); }
+inline void atomicMax(uint32_t* to, uint32_t x) {  // fibers switch only at barriers
+  if (x > __atomic_load_n(to, __ATOMIC_RELAXED)) __atomic_store_n(to, x, __ATOMIC_RELAXED);
+}
+
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -100,6 +105,11 @@ uint32_t PackPair(float first, float second) {
     return kType == DType::kBFloat16 ? ToBFloat16(x) : ToFloat16(x);
   };
   return narrow(first) | narrow(second) << 16;
+}
+
+template <DType kType>
+uint32_t PackFloat8Pair(float first, float second) {
+  return ToFloat8<kType>(first) | ToFloat8<kType>(second) << 8;
 }
 
 template <DType kType>

@@ -7,7 +7,7 @@
 namespace emulator {
 
 inline size_t ElementBytes(te_praxis::DType dtype) {
-  constexpr size_t kBytes[] = {4, 2, 2, 4, 4, 1, 1};
+  constexpr size_t kBytes[] = {4, 2, 2, 4, 4, 1, 1, 1, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 

@@ -1,0 +1,47 @@
+#include "native/cast/cast.h"
+#include "native/common/cuda_epilogue.cuh"
+
+namespace te_praxis::cuda {
+namespace {
+
+constexpr int kThreads = 256, kPacksPerThread = 8;
+
+template <DType kType>
+constexpr int kBlockElements = kThreads * kPacksPerThread * kPack<kType>;
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) CastKernel(CastArgs a, bool aligned) {
+  constexpr int kN = kPack<kType>;
+  const int64_t blocks = CeilDiv(a.size, kBlockElements<kType>), group = blockIdx.x / blocks;
+  if (a.cast.idle(group)) return;
+  const int64_t first = blockIdx.x % blocks * kBlockElements<kType> + threadIdx.x * kN;
+  const int64_t offset = group * a.size + first;
+  const int count = Min<int64_t>(a.size - first, kBlockElements<kType>);
+  Pack<kType> x[kPacksPerThread];
+#pragma unroll
+  for (int p = 0, at = 0; p < kPacksPerThread; ++p, at += kThreads * kN) {
+    x[p] = Pack<kType>::Read(a.x, offset + at, count - at, aligned);
+  }
+  Epilogue<kType> epilogue(a.cast, group, a.groups);
+#pragma unroll
+  for (int p = 0, at = 0; p < kPacksPerThread; ++p, at += kThreads * kN) {
+    float values[kN];
+#pragma unroll
+    for (int i = 0; i < kN; ++i) values[i] = x[p][i];
+    if (at < count) epilogue.Write(values, a.y, offset + at, count - at, aligned);
+  }
+  epilogue.Finish();
+}
+
+}  // namespace
+
+LaunchError CastToFloat8(const CastArgs& a, void* stream) {
+  if (LaunchError error = StartEpilogue(a.cast, a.groups, stream)) return error;
+  return WithType(a.dtype, [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    Grid grid{a.groups * CeilDiv(a.size, kBlockElements<kType>), dim3(kThreads)};
+    return Launch(CastKernel<kType>, grid, stream, a, Aligned<kType>(a.size, a.x, a.y));
+  });
+}
+
+}  // namespace te_praxis::cuda

@@ -1,0 +1,80 @@
+// The last step of a CUDA kernel: writes packs as they are, or casts them to FP8.
+#pragma once
+#include "native/common/cuda_kernel.cuh"
+
+namespace te_praxis::cuda {
+
+inline LaunchError StartEpilogue(const Cast& cast, int64_t groups, void* stream) {
+  if (!cast.scale) return nullptr;
+  LaunchError error = Zero(cast.amax, groups * sizeof(uint32_t), stream);
+  return error ? error : Zero(cast.saturated, groups * sizeof(uint32_t), stream);
+}
+
+// One thread's writes to one group. A thread past the last group must write nothing.
+template <DType kType>
+class Epilogue {
+ public:
+  static constexpr int kN = kPack<kType>;
+
+  TE_PRAXIS_DEVICE Epilogue(const Cast& cast, int64_t group, int64_t groups)
+      : cast_(cast),
+        group_(Min(group, groups - 1)),
+        one_group_(groups == 1),
+        scale_(cast.scale ? cast.scale[group_] : 1) {}
+
+  TE_PRAXIS_DEVICE void Write(const float (&values)[kN], void* array, int64_t offset, int count,
+                              bool aligned) {
+    if (!cast_.scale) return Pack<kType>::Of(values).Write(array, offset, count, aligned);
+    float scaled[kN];
+#pragma unroll
+    for (int i = 0; i < kN; ++i) {
+      const float value = i < count ? values[i] : 0;
+      scaled[i] = value * scale_;
+      amax_ = Max(amax_, __float_as_uint(value) & 0x7fffffff);
+      saturated_ += fabsf(scaled[i]) > cast_.limit();
+    }
+    if (scale_ < 0) return;
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < kN; i += 2) {
+      const uint32_t pair = cast_.dtype == DType::kE4M3
+                                ? PackFloat8Pair<DType::kE4M3>(scaled[i], scaled[i + 1])
+                                : PackFloat8Pair<DType::kE5M2>(scaled[i], scaled[i + 1]);
+      words[i / 4] |= pair << i % 4 * 8;
+    }
+    uint8_t* to = static_cast<uint8_t*>(array) + offset;
+    if (!aligned) {
+#pragma unroll
+      for (int i = 0; i < kN; ++i) {
+        if (i < count) to[i] = words[i / 4] >> i % 4 * 8;
+      }
+    } else if constexpr (kN == 8) {
+      *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+    } else {
+      *reinterpret_cast<uint32_t*>(to) = words[0];
+    }
+  }
+
+  // Every thread of the warp must call it. Integer atomics give the same result in any order.
+  TE_PRAXIS_DEVICE void Finish() {
+    if (!cast_.scale) return;
+    if (one_group_) {
+      for (int gap = 16; gap > 0; gap /= 2) {
+        amax_ = Max(amax_, __shfl_xor_sync(kWholeWarp, amax_, gap));
+        saturated_ += __shfl_xor_sync(kWholeWarp, saturated_, gap);
+      }
+      if ((threadIdx.y * blockDim.x + threadIdx.x) % 32) return;
+    }
+    atomicMax(cast_.amax + group_, amax_);
+    if (saturated_) atomicAdd(cast_.saturated + group_, saturated_);
+  }
+
+ private:
+  const Cast& cast_;
+  const int64_t group_;
+  const bool one_group_;
+  const float scale_;
+  uint32_t amax_ = 0, saturated_ = 0;
+};
+
+}  // namespace te_praxis::cuda

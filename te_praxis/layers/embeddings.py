@@ -1,0 +1,159 @@
+"""Embeddings and the output softmax, in memory that does not grow with tokens times classes.
+
+Stock Pax's sharded configs look rows up by a product with one-hot ids. These gather them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import P
+from praxis import base_layer, py_utils
+from praxis.layers import base_ops, embedding_softmax, linears
+
+from te_praxis import ops
+from te_praxis.layers import fallback, placement
+from te_praxis.ops.cross_entropy import CrossEntropy
+from te_praxis.parallel import mesh as meshes
+
+
+def _gathers(layer: Any) -> bool:
+    return layer.lookup_style == "matmul" and type(layer.einsum) is base_ops.EinsumOp
+
+
+def _look_up(layer: Any, table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
+    """As the product would: an id with no row gives zeros, and gradients add up in float32."""
+    wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+    rows = jnp.moveaxis(wide, axis, 0).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = rows.astype(jnp.result_type(table, layer.fprop_dtype))
+    if getattr(layer, "scale_sqrt_depth", False):
+        rows *= layer.input_dims**0.5
+    mapping = layer.activation_split_dims_mapping.emb_out_split_dims_mapping
+    return base_layer.maybe_shard(rows, mapping, layer.mesh_axis_names)
+
+
+class Embedding(embedding_softmax.Embedding):
+    """Praxis's Embedding."""
+
+    def emb_lookup(self, ids: jax.Array) -> jax.Array:
+        if not _gathers(self) or self.set_nan_for_oob_id:
+            return super().emb_lookup(ids)
+        return _look_up(self, self.theta.emb_var, jnp.asarray(ids, jnp.int32))
+
+
+class TrainablePositionalEmbedding(embedding_softmax.TrainablePositionalEmbedding):
+    """Praxis's TrainablePositionalEmbedding."""
+
+    def __call__(self, seq_length: int | None = None, position: jax.Array | None = None) -> jax.Array:
+        if not _gathers(self) or position is None:
+            return super().__call__(seq_length, position)
+        table = jax.lax.slice_in_dim(self.theta.emb_var, 0, seq_length or position.shape[1])
+        return _look_up(self, table, jnp.asarray(position, jnp.int32))
+
+
+def _stock_reason(layer: Any) -> str | None:
+    """Why this layer, or this config of one, cannot be fused."""
+    if layer.feed_forward_tpl is None:
+        return "its inputs are already logits"
+    if layer.bi_tempered_loss_tpl is not None:
+        return "its loss is bi-tempered"
+    return (
+        fallback.replaced_template(layer, "feed_forward_tpl", linears.FeedForward)
+        or fallback.replaced_template(layer.feed_forward_tpl, "bias_tpl", linears.Bias)
+        or fallback.replaced_template(layer.feed_forward_tpl, "linear_tpl", linears.Linear)
+        or fallback.replaced_template(layer.feed_forward_tpl.linear_tpl, "einsum_tpl", base_ops.EinsumOp)
+    )
+
+
+def _cross_entropy(layer: Any, x: jax.Array, labels: jax.Array, weights: jax.Array) -> CrossEntropy:
+    """Each device goes through its own tokens, for its own share of the classes."""
+    w = layer.logits_ffn.linear.theta.w
+    bias = layer.logits_ffn.bias.theta.b if layer.logits_ffn.has_bias else None
+    dtype = jnp.result_type(x, w)
+    x = x * layer.input_dims**-0.5 if layer.scale_before_logits else x
+    mapping = layer.activation_split_dims_mapping.out
+    sizes = (*labels.shape, layer.num_classes)
+    mapping = mapping if mapping is not None and len(mapping) == len(sizes) else None
+    *tokens, vocab = (placement.dividing(placement.annotated_axes(layer, mapping, dim), size) for dim, size in enumerate(sizes))
+    token_axes = tuple(axis for axes in tokens for axis in axes)
+    smooths = not layer.do_eval or layer.label_smoothing_apply_for_eval
+
+    def on_shards(x: jax.Array, w: jax.Array, bias: Any, labels: jax.Array, weights: jax.Array) -> CrossEntropy:
+        results = ops.linear_cross_entropy(
+            x,
+            w,
+            labels,
+            bias,
+            token_weights=weights,
+            logit_cap=abs(layer.soft_cap_logits or 0.0),
+            z_loss=max(layer.z_loss_weight, 0.0),
+            label_smoothing=max(layer.label_smoothing_prob, 0.0) * smooths,
+            vocab_axis_name=vocab,
+            backend=layer.backend,
+        )
+        return results._replace(loss=jax.lax.psum(results.loss, token_axes))
+
+    function: Any = on_shards
+    if token_axes or vocab:
+        by_token = P(*(axes or None for axes in tokens))
+        in_specs = (by_token, P(None, vocab or None), P(vocab or None), by_token, by_token)
+        out_specs = CrossEntropy(P(), by_token, by_token, by_token)
+        function = jax.shard_map(on_shards, mesh=meshes.current(), in_specs=in_specs, out_specs=out_specs)
+    return function(x.astype(dtype), w.astype(dtype), bias, labels, weights)
+
+
+def _softmax(layer: Any, inputs: jax.Array, class_weights: jax.Array, class_ids: jax.Array) -> py_utils.NestedMap:
+    labels = jnp.asarray(class_ids[..., 0], jnp.int32)
+    weights = jnp.broadcast_to(class_weights[..., 0], labels.shape).astype(jnp.float32)
+    results = _cross_entropy(layer, inputs, labels, weights)
+    total_weight = jnp.sum(class_weights, dtype=jnp.float32)
+    outputs, total_xent = py_utils.NestedMap(logits=None, log_probs=None), results.loss
+    if layer.z_loss_weight > 0:
+        # The usual loss adds this back. The two gradients then cancel, and cost no second pass.
+        total_z = layer.z_loss_weight * jnp.sum(weights * results.lse**2)
+        total_xent, z_loss = total_xent - total_z, total_z / (total_weight + 1e-6)
+        outputs.z_loss = z_loss
+        layer.add_summary("aux_z_loss", z_loss)
+        layer.add_aux_loss("aux_z_loss", z_loss)
+    if not (layer.chunk_size and inputs.ndim == 3 and inputs.shape[1] >= layer.chunk_size) or layer.z_loss_weight > 0:
+        logits = layer.get_logits(inputs).astype(jnp.float32)  # jit drops these unless they are read
+        outputs.logits, outputs.log_probs = (x.astype(inputs.dtype) for x in (logits, jax.nn.log_softmax(logits)))
+    outputs.update(
+        per_example_argmax=results.argmax,
+        per_example_xent=results.xent,
+        total_xent=total_xent,
+        total_weight=total_weight,
+        avg_xent=total_xent / (total_weight + 1e-6),
+        accuracy=jnp.sum((results.argmax == labels) * weights) / total_weight,
+    )
+    return outputs
+
+
+class FullSoftmax(embedding_softmax.FullSoftmax):
+    """Praxis's FullSoftmax, on `ops.linear_cross_entropy`. `backend` is that of `te_praxis.ops`."""
+
+    backend: str = "auto"
+
+    stock_reason = staticmethod(_stock_reason)
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        class_weights: jax.Array,
+        class_ids: jax.Array | None = None,
+        class_probabilities: jax.Array | None = None,
+        input_ids: jax.Array | None = None,
+    ) -> py_utils.NestedMap:
+        soft = "its targets are class_probabilities" if class_probabilities is not None else None
+        if fallback.is_stock(self, soft or _stock_reason(self)) or class_ids is None:
+            return super().__call__(inputs, class_weights, class_ids, class_probabilities, input_ids)
+        return _softmax(self, inputs, class_weights, class_ids)
+
+
+class SharedEmbeddingSoftmax(embedding_softmax.SharedEmbeddingSoftmax, FullSoftmax):
+    """Praxis's SharedEmbeddingSoftmax."""
+
+    def emb_lookup(self, ids: jax.Array) -> jax.Array:
+        if not _gathers(self):
+            return super().emb_lookup(ids)
+        return _look_up(self, self.logits_ffn.linear.theta.w, jnp.asarray(ids, jnp.int32), axis=1)

@@ -1,0 +1,34 @@
+"""Reads from a running layer's annotations where on the mesh its arrays are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from praxis import base_layer
+
+from te_praxis.parallel import mesh as meshes
+
+
+def annotated_axes(layer: Any, mapping: Sequence[Any] | None, dim: int) -> tuple[str, ...]:
+    """The axes of the current mesh, of size above 1, that an annotation gives to a dimension."""
+    mesh = meshes.current()
+    if mesh is None or mapping is None:
+        return ()
+    if layer.mesh_axis_names is None:
+        spec = jax.P(*mapping)
+    else:
+        spec = base_layer.to_partition_spec(mapping, layer.mesh_axis_names)
+    axes = meshes.names(base_layer.maybe_transpose_mesh_axes(spec)[dim])
+    return tuple(axis for axis in axes if meshes.size(mesh, axis) > 1)
+
+
+def dividing(axes: tuple[str, ...], size: int) -> tuple[str, ...]:
+    """As many of the first axes as split a dimension of this size evenly."""
+    while axes and size % meshes.size(meshes.resolve(None), axes):
+        axes = axes[:-1]
+    return axes
+
+
+def splits_tokens(layer: Any) -> bool:
+    """Initialisation and a decoder's prefix may have any length, so they are left to XLA."""
+    return not (layer.is_initializing() or layer.is_mutable_collection(base_layer.DECODE_CACHE))

@@ -1,0 +1,117 @@
+"""Casts to FP8, alone or as the last step of another kernel. `te_praxis.fp8` builds on them.
+
+Each kernel takes a float32 `scale`, and the option `e5m2`. It gives saturate(result * scale) in
+FP8, with `amax`, the largest magnitude before scaling, and `saturated`, a count of elements.
+Two scales serve to find `amax` alone, and leave the other results undefined: with -1 the kernel
+writes nothing, and with 0 it reads nothing either, and gives an `amax` of 0.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from te_praxis import kernels
+from te_praxis.kernels import Kernel
+from te_praxis.kernels.backends import Arrays
+from te_praxis.ops import _checks, activation, norm
+
+FORMATS = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+
+# Given a scale and a format, the results of one of these kernels.
+type Source = Callable[[jax.Array, DTypeLike], Arrays]
+
+
+def _then_cast(name: str, reference: Callable[..., Arrays], signature: str, **settings: Any) -> Kernel:
+    """A kernel that also casts those of its results that have the operand's rows."""
+    operands, results = signature.split("->")
+    cast = [result.split(":")[0].strip() for result in results.split(",") if "..." in result]
+
+    def with_cast(scale: jax.Array, e5m2: bool, **arguments: Any) -> Arrays:
+        found = reference(**{n: _checks.widened(x) if isinstance(x, jax.Array) else x for n, x in arguments.items()})
+        values = {name: found[name] for name in cast if name in found}
+        dtype = FORMATS[int(e5m2)]
+        limit = float(jnp.finfo(dtype).max)
+        amax = jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in values.values()]).max()
+        return {
+            **found,
+            **{name: jnp.clip(x * scale, -limit, limit).astype(dtype) for name, x in values.items()},
+            "amax": jnp.where(scale == 0, 0, amax).astype(jnp.float32),
+            "saturated": sum(jnp.sum(jnp.abs(x * scale) > limit, dtype=jnp.uint32) for x in values.values()),
+        }
+
+    return Kernel(name, with_cast, f"{operands}, scale: -> {results}, amax:, saturated:", maxima="amax", **settings)
+
+
+CAST = _then_cast("cast", lambda x: {"y": x}, "x: ... -> y: ...")
+NORM = _then_cast("norm_cast", norm.FORWARD.reference, norm.FORWARD.signature.text, reduced="h")
+ACTIVATION = _then_cast("activation_cast", activation.FORWARD.reference, activation.FORWARD.signature.text)
+ACTIVATION_BACKWARD = _then_cast(
+    "activation_backward_cast",
+    activation.BACKWARD.reference,
+    activation.BACKWARD.signature.text,
+    cuda_scratch=activation.BACKWARD.cuda_scratch,
+)
+
+
+def _run(kernel: Kernel, operands: Arrays, options: dict[str, Any], scale: jax.Array, dtype: DTypeLike) -> Arrays:
+    if jnp.dtype(dtype) not in FORMATS:
+        raise ValueError(f"dtype must be float8_e4m3fn or float8_e5m2, but is {jnp.dtype(dtype)}.")
+    operands = jax.lax.stop_gradient({**operands, "scale": scale})
+    return kernel(operands, e5m2=FORMATS.index(jnp.dtype(dtype)), **options)
+
+
+def source(kernel: Kernel, operands: Arrays, **options: Any) -> Source:
+    """No gradient passes through it."""
+    return functools.partial(_run, kernel, operands, options)
+
+
+def cast_to_fp8(
+    x: ArrayLike, scale: ArrayLike = 1.0, dtype: DTypeLike = jnp.float8_e4m3fn, *, backend: str = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """x * scale in FP8, saturated and rounded to nearest even, and max(abs(x)). No gradient passes.
+
+    `scale` is a positive scalar.
+    """
+    kernels.check_backend(backend)
+    scale = _checks.shaped("scale", jnp.asarray(scale, jnp.float32), (), "a scalar")
+    results = source(CAST, {"x": _checks.floating("x", x, "...")}, backend=backend)(scale, dtype)
+    return results["y"], results["amax"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """An FP8 array that stands for data * unit, in `dtype`. bfloat16 holds `unit` exactly."""
+
+    data: Any
+    unit: Any
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+
+type Operand = jax.Array | Scaled
+
+
+def rearranged[T: Operand](function: Callable[[Any], Any], x: T) -> T:
+    """Moves, slices or sends an array, and keeps it in FP8 if it is."""
+    return dataclasses.replace(x, data=function(x.data)) if isinstance(x, Scaled) else function(x)
+
+
+def unscaled(x: Operand) -> jax.Array:
+    """Just before a product, this is the form that XLA turns into cuBLASLt's FP8 call."""
+    if not isinstance(x, Scaled):
+        return x
+    dtype = jnp.float32 if x.dtype == jnp.float16 else x.dtype  # units are too small for float16
+    return x.data.astype(dtype) * x.unit.astype(dtype)

@@ -1,0 +1,221 @@
+"""A language model's output product and its cross-entropy, a chunk of tokens at a time."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.typing import ArrayLike
+
+from te_praxis import kernels
+from te_praxis.kernels import Kernel
+from te_praxis.kernels.backends import Arrays
+from te_praxis.ops import _checks
+
+_MIN_CHUNK = 512
+
+
+def _capped(logits: jax.Array, bias: jax.Array | None, cap: float) -> jax.Array:
+    z = _checks.widened(logits) + (0 if bias is None else bias)
+    return cap * jnp.tanh(z / cap) if cap else z
+
+
+def _is_label(z: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.arange(z.shape[1]) == labels[:, None]
+
+
+def _statistics(logits: jax.Array, labels: jax.Array, bias: jax.Array | None = None, *, logit_cap: float) -> Arrays:
+    """`RowStatistics` in native/cross_entropy/cross_entropy.h."""
+    z = _capped(logits, bias, logit_cap)
+    peak = lax.stop_gradient(z.max(axis=1))
+    mass = jnp.exp(z - jnp.where(peak == -jnp.inf, 0, peak)[:, None]).sum(axis=1)
+    picked = jnp.where(_is_label(z, labels), z, 0).sum(axis=1)
+    return {"statistics": jnp.stack([peak, mass, picked, z.sum(axis=1), z.argmax(axis=1)], axis=1)}
+
+
+def _gradient(
+    logits: jax.Array, labels: jax.Array, coefficients: jax.Array, bias: jax.Array | None = None, *, logit_cap: float
+) -> Arrays:
+    z = _capped(logits, bias, logit_cap)
+    lse, probability, label, uniform = coefficients.T[..., None]
+    dz = probability * jnp.exp(z - lse) - label * _is_label(z, labels) - uniform
+    return {"dlogits": (dz * (1 - (z / logit_cap) ** 2) if logit_cap else dz).astype(logits.dtype)}
+
+
+_INPUTS = "logits: t v, labels: t, bias: v"
+STATISTICS = Kernel("cross_entropy_statistics", _statistics, f"{_INPUTS} -> statistics: t f", whole="v f")
+GRADIENT = Kernel("cross_entropy_gradient", _gradient, f"{_INPUTS}, coefficients: t f -> dlogits: t v", whole="v f")
+
+
+class CrossEntropy(NamedTuple):
+    """`loss` is a scalar. The others have a value for each token; `lse` is the log-sum-exp."""
+
+    loss: jax.Array
+    xent: jax.Array
+    lse: jax.Array
+    argmax: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    """`x` and `tokens` are [chunks, chunk, ...]. `theta` is the weight and the bias."""
+
+    logit_cap: float
+    z_loss: float
+    on: float  # the target's probability for the label
+    off: float  # and for each other class
+    classes: int
+    axis: tuple[str, ...]
+    backend: str
+
+    def _run(self, kernel: Kernel, theta: Arrays, labels: jax.Array, **operands: jax.Array) -> Arrays:
+        operands |= {"labels": labels - self._first_class(theta)}
+        if "bias" in theta:
+            operands["bias"] = theta["bias"]
+        if self.backend == "reference":
+            return kernel.reference(**operands, logit_cap=self.logit_cap)
+        return kernel(operands, backend=self.backend, logit_cap=self.logit_cap)
+
+    def _first_class(self, theta: Arrays) -> Any:
+        return lax.axis_index(self.axis) * theta["weight"].shape[1] if self.axis else 0
+
+    def _target_mass(self, labels: jax.Array) -> jax.Array:
+        """A label that is no class has a one-hot row of zeros, as in Praxis."""
+        return self.off * self.classes + (self.on - self.off) * ((labels >= 0) & (labels < self.classes))
+
+    def _score(self, logits: jax.Array, theta: Arrays, labels: jax.Array) -> tuple[jax.Array, ...]:
+        peak, mass, picked, total, argmax = self._run(STATISTICS, theta, labels, logits=logits)["statistics"].T
+        argmax = argmax.astype(jnp.int32) + self._first_class(theta)
+        if self.axis:
+            own, peak = peak, lax.pmax(lax.stop_gradient(peak), self.axis)
+            mass, picked, total = lax.psum((mass * jnp.exp(own - peak), picked, total), self.axis)
+            argmax = lax.pmin(jnp.where(own == peak, argmax, self.classes), self.axis)
+        lse = peak + jnp.log(mass)
+        xent = self._target_mass(labels) * lse - (self.on - self.off) * picked
+        return xent - (self.off * total if self.off else 0), lse, argmax
+
+    def _pull_back(
+        self, sums: Arrays, x: jax.Array, logits: jax.Array, theta: Arrays, labels: jax.Array, lse: jax.Array, dxent: jax.Array, dlse: jax.Array
+    ) -> tuple[Arrays, jax.Array]:
+        shares = [dxent * self._target_mass(labels) + dlse, dxent * (self.on - self.off), dxent * self.off]
+        coefficients = jnp.stack([lse, *shares], axis=1)
+        dlogits = self._run(GRADIENT, theta, labels, logits=logits, coefficients=coefficients)["dlogits"]
+        more = {"weight": jnp.matmul(x.T, dlogits, preferred_element_type=lse.dtype), "bias": dlogits.sum(axis=0, dtype=lse.dtype)}
+        return {name: total + more[name] for name, total in sums.items()}, dlogits @ theta["weight"].T
+
+    def _results(self, weights: jax.Array, xent: jax.Array, lse: jax.Array, argmax: jax.Array) -> CrossEntropy:
+        return CrossEntropy(jnp.sum(weights * (xent + self.z_loss * lse**2)), xent, lse, argmax)
+
+    def values(self, x: jax.Array, theta: Arrays, labels: jax.Array, weights: jax.Array) -> CrossEntropy:
+        scores = lax.map(lambda chunk: self._score(chunk[0] @ theta["weight"], theta, chunk[1]), (x, labels))
+        return self._results(weights, *scores)
+
+    def forward(self, *arguments: Any) -> tuple[CrossEntropy, Any]:
+        """Makes the gradients of `loss` while each chunk's logits are at hand."""
+        x, theta, labels, weights = custom_vjp_primal_tree_values(arguments)
+
+        def step(sums: Arrays, chunk: tuple[jax.Array, ...]) -> tuple[Arrays, Any]:
+            x, labels, weights = chunk
+            logits = x @ theta["weight"]
+            _, lse, _ = scores = self._score(logits, theta, labels)
+            sums, dx = self._pull_back(sums, x, logits, theta, labels, lse, weights, 2 * self.z_loss * weights * lse)
+            return sums, (dx, scores)
+
+        dtheta, (dx, scores) = lax.scan(step, _zeros(theta), (x, labels, weights))
+        return self._results(weights, *scores), (x, theta, labels, scores, (dtheta, dx))
+
+    def backward(self, saved: Any, cotangents: CrossEntropy) -> tuple[Any, ...]:
+        x, theta, labels, (xent, lse, _), unit = saved
+        dloss, dxent, dlse = (
+            jnp.zeros_like(lse, shape=c.shape) if isinstance(c, SymbolicZero) else c for c in cotangents[:3]
+        )
+        found = jax.tree.map(lambda gradient: (dloss * gradient).astype(gradient.dtype), unit)
+
+        def with_another_pass(found: Any) -> Any:
+            def step(sums: Arrays, chunk: tuple[jax.Array, ...]) -> tuple[Arrays, jax.Array]:
+                return self._pull_back(sums, chunk[0], chunk[0] @ theta["weight"], theta, *chunk[1:])
+
+            dtheta, dx = lax.scan(step, found[0], (x, labels, lse, dxent, dlse))
+            return dtheta, found[1] + dx
+
+        if not all(isinstance(c, SymbolicZero) for c in cotangents[1:3]):
+            found = lax.cond((dxent != 0).any() | (dlse != 0).any(), with_another_pass, lambda f: f, found)
+        dtheta = {name: gradient.astype(theta[name].dtype) for name, gradient in found[0].items()}
+        return found[1], dtheta, None, dloss * (xent + self.z_loss * lse**2)
+
+
+def _zeros(theta: Arrays) -> Arrays:
+    return {name: jnp.zeros_like(_checks.widened(x)) for name, x in theta.items()}
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    token_weights: ArrayLike = 1.0,
+    logit_cap: float = 0.0,
+    z_loss: float = 0.0,
+    label_smoothing: float = 0.0,
+    vocab_axis_name: str | tuple[str, ...] = (),
+    chunk: int | None = None,
+    backend: str = "auto",
+) -> CrossEntropy:
+    """The cross-entropy of softmax(cap(x @ weight + bias)), without holding all tokens' logits.
+
+    `loss` is sum(token_weights * (xent + z_loss * lse ** 2)). Its gradient costs no further
+    product for the logits; those of `xent` and `lse` cost one.
+
+    Args:
+      x: [..., features].
+      weight: [features, classes].
+      labels: integers, [...].
+      label_smoothing: the probability that the other classes share.
+      vocab_axis_name: inside `jax.shard_map`, the mesh axes that split the classes.
+      chunk: the tokens whose logits are held at once. By default there are as many as features,
+        so that the logits are no larger than the weight, and at least 512.
+    """
+    kernels.check_backend(backend)
+    x = _checks.floating("x", x, "... features")
+    weight = _checks.floating("weight", weight, "features classes")
+    _checks.shaped("weight", weight, (x.shape[-1], weight.shape[1]), "x's features, classes")
+    _checks.same_dtype("weight", weight, "x", x)
+    shape = x.shape[:-1]
+    labels = _checks.shaped("labels", _checks.integers("labels", labels), shape, "one for each token")
+    token_weights = _checks.broadcastable("token_weights", jnp.asarray(token_weights, _checks.widened(x).dtype), shape, "one for each token")
+    theta = {"weight": weight} | ({} if bias is None else {"bias": _checks.weights("bias", bias, weight.shape[1])})
+    axis = (vocab_axis_name,) if isinstance(vocab_axis_name, str) else tuple(vocab_axis_name)
+    classes = weight.shape[1] * (lax.axis_size(axis) if axis else 1)
+    smoothing = _checks.number("label_smoothing", label_smoothing, at_least=0, below=1)
+    head = _Head(
+        _checks.number("logit_cap", logit_cap, at_least=0),
+        _checks.number("z_loss", z_loss, at_least=0),
+        1 - smoothing,
+        smoothing / max(classes - 1, 1),
+        classes,
+        axis,
+        backend,
+    )
+
+    most = max(x.shape[-1], _MIN_CHUNK) if chunk is None else int(_checks.number("chunk", chunk, at_least=1))
+    chunks = max(1, -(-labels.size // most))
+
+    def in_chunks(array: jax.Array) -> jax.Array:
+        rest = array.shape[len(shape) :]
+        padding = [(0, -labels.size % chunks), *[(0, 0)] * len(rest)]
+        return jnp.pad(array.reshape(labels.size, *rest), padding).reshape(chunks, -(-labels.size // chunks), *rest)
+
+    arguments = (in_chunks(x), theta, in_chunks(labels), in_chunks(jnp.broadcast_to(token_weights, shape)))
+    if backend == "reference":
+        results = head.values(*arguments)
+    else:
+        function = jax.custom_vjp(functools.partial(_Head.values, head))
+        function.defvjp(head.forward, head.backward, symbolic_zeros=True)
+        # Every device of the vocabulary's axes has the same labels, and gets the same results.
+        everywhere = kernels.varying_axes(arguments) | set(axis)
+        results = function(*kernels.varying_over(arguments[:2], everywhere), *kernels.varying_over(arguments[2:], everywhere - set(axis)))
+    return CrossEntropy(results.loss, *(r.ravel()[: labels.size].reshape(shape) for r in results[1:]))

@@ -1,0 +1,130 @@
+"""The ops of a mixture of experts: sorting tokens to experts and back, and the grouped product."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from te_praxis.kernels import Kernel
+from te_praxis.kernels.backends import Arrays
+from te_praxis.kernels.primitive import Call
+from te_praxis.ops import _checks, _gradients
+
+
+def _chosen(x: jax.Array, index: jax.Array) -> jax.Array:
+    return _checks.widened(x).at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _rows(x: jax.Array, index: jax.Array, weights: jax.Array | None = None) -> Arrays:
+    rows = _chosen(x, index)
+    return {"y": (rows if weights is None else rows * weights[..., None]).sum(axis=1).astype(x.dtype)}
+
+
+def _dots(x: jax.Array, index: jax.Array, other: jax.Array) -> Arrays:
+    return {"dots": jnp.sum(_chosen(x, index) * other[:, None], axis=-1)}
+
+
+GATHER = Kernel("gather_rows", _rows, "x: s h, index: t k, weights: t k -> y: t h", whole="s k")
+DOTS = Kernel("gather_dots", _dots, "x: s h, index: t k, other: t h -> dots: t k", whole="s")
+
+
+def owners(slots: jax.Array, rows: int) -> jax.Array:
+    """For each row, where it stands in the flattened `slots`, or -1."""
+    places = jnp.arange(slots.size, dtype=jnp.int32)
+    return jnp.full(rows, -1, jnp.int32).at[slots.ravel()].set(places, mode="drop", wrap_negative_indices=False)
+
+
+def _slots(value: ArrayLike) -> jax.Array:
+    slots = _checks.integers("slots", value)
+    if slots.ndim != 2:
+        raise ValueError(f"slots must have shape [tokens, choices], but has {list(slots.shape)}.")
+    return slots
+
+
+def dispatch(x: ArrayLike, slots: ArrayLike, *, backend: str = "auto") -> jax.Array:
+    """Copies token t to row slots[t, k], for each k. Other rows are zeros.
+
+    Args:
+      x: [tokens, features].
+      slots: [tokens, choices]: distinct rows, or -1 for a choice that is dropped.
+
+    Returns:
+      [tokens * choices, features].
+    """
+    x, slots = _checks.floating("x", x, "tokens features"), _slots(slots)
+    _checks.shaped("slots", slots, (len(x), slots.shape[1]), "x's tokens, choices")
+
+    def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
+        return {"x": GATHER({"x": dy, "index": operands["slots"]}, backend=backend)["y"]}
+
+    index = owners(slots, slots.size)[:, None] // slots.shape[1]
+    return _gradients.apply(GATHER, "y", {"x": x, "index": index}, gradients, also={"slots": slots}, backend=backend)
+
+
+def combine(rows: ArrayLike, slots: ArrayLike, gates: ArrayLike, *, backend: str = "auto") -> jax.Array:
+    """For each token t, the sum over k of gates[t, k] * rows[slots[t, k]]. See `dispatch`."""
+    rows, slots = _checks.floating("rows", rows, "rows features"), _slots(slots)
+    gates = _checks.shaped("gates", _checks.floating("gates", gates, "..."), slots.shape, "the shape of slots")
+
+    def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
+        owner = owners(operands["index"], len(operands["x"]))[:, None]
+        back = {"x": dy, "index": owner // slots.shape[1], "weights": operands["weights"].ravel()[owner]}
+        return {"x": GATHER(back, backend=backend)["y"], "weights": DOTS({**operands, "other": dy}, backend=backend)["dots"]}
+
+    operands = {"x": rows, "index": slots, "weights": _checks.widened(gates)}
+    return _gradients.apply(GATHER, "y", operands, gradients, backend=backend)
+
+
+def _by_expert(x: jax.Array, sizes: jax.Array) -> jax.Array:
+    """[experts, rows, features], with zeros in other experts' rows."""
+    ends = jnp.cumsum(jnp.maximum(sizes, 0))
+    expert = jnp.searchsorted(ends, jnp.arange(len(x)), side="right", method="compare_all")
+    return jnp.where((expert == jnp.arange(len(sizes))[:, None])[..., None], x, 0)
+
+
+def _grouped(equation: str, x: jax.Array, w: jax.Array, sizes: jax.Array) -> Arrays:
+    """Every expert for every row, which is also what `lax.ragged_dot` costs on a CPU."""
+    y = jnp.einsum(equation, _by_expert(x, sizes), w, preferred_element_type=_checks.widened(x).dtype)
+    return {"y": y.astype(x.dtype)}
+
+
+def _cuda_refusal(_: Call, operands: Arrays) -> str | None:
+    if operands["x"].dtype == jnp.float32:
+        return "its grouped product runs on tensor cores, in bfloat16 or float16, and this is float32"
+    return None
+
+
+def _grouped_kernel(name: str, w: str, y: str) -> Kernel:
+    signature = f"x: r i, w: {' '.join(w)}, sizes: e -> y: {' '.join(y)}"
+    return Kernel(name, functools.partial(_grouped, f"eri,{w}->{y}"), signature, whole="r e", cuda_refusal=_cuda_refusal)
+
+
+PRODUCT = _grouped_kernel("grouped_product", "eio", "ro")
+TRANSPOSED = _grouped_kernel("grouped_transposed_product", "eoi", "ro")
+OUTER = _grouped_kernel("grouped_outer", "ro", "eio")
+
+
+def product_gradients(operands: Arrays, dy: jax.Array, backend: str) -> Arrays:
+    return {
+        "x": TRANSPOSED({**operands, "x": dy}, backend=backend)["y"],
+        "w": OUTER({**operands, "w": dy}, backend=backend)["y"],
+    }
+
+
+def grouped_matmul(x: ArrayLike, weights: ArrayLike, sizes: ArrayLike, *, backend: str = "auto") -> jax.Array:
+    """Multiplies the first sizes[0] rows by weights[0], the next sizes[1] by weights[1], and so on.
+
+    `x` is [rows, in] and `weights` is [experts, in, out]. Rows that are left over give zeros.
+    """
+    x = _checks.floating("x", x, "rows in")
+    w = _checks.floating("weights", weights, "experts in out")
+    _checks.shaped("weights", w, (len(w), x.shape[1], w.shape[2]), "experts, x's features, out")
+    _checks.same_dtype("weights", w, "x", x)
+    sizes = _checks.shaped("sizes", _checks.integers("sizes", sizes), [len(w)], "one for each expert")
+
+    def gradients(operands: Arrays, _: Any, dy: jax.Array) -> Arrays:
+        return product_gradients(operands, dy, backend)
+
+    return _gradients.apply(PRODUCT, "y", {"x": x, "w": w, "sizes": sizes}, gradients, backend=backend)

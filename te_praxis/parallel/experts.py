@@ -1,0 +1,126 @@
+"""Takes tokens to their experts and back, across the devices that share the experts."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from te_praxis import kernels
+from te_praxis.ops import experts as expert_ops
+from te_praxis.parallel.streams import on_collective_stream
+
+
+class _Side(NamedTuple):
+    """One buffer's slices, [peers, experts of a device]: where each lies here, and at its peer."""
+
+    offsets: jax.Array
+    sizes: jax.Array
+    peer_offsets: jax.Array
+
+
+def _starts(sizes: jax.Array) -> jax.Array:
+    return jnp.cumsum(sizes, axis=-1) - sizes
+
+
+def _plan(counts: jax.Array, me: jax.Array) -> tuple[_Side, _Side]:
+    """From [sender, receiver, expert] counts. Rows arrive sorted by expert, then by sender."""
+    peers = len(counts)
+    sent = _starts(counts.reshape(peers, -1)).reshape(counts.shape)
+    received = _starts(counts.transpose(1, 2, 0).reshape(peers, -1)).reshape(peers, -1, peers).transpose(2, 0, 1)
+    return _Side(sent[me], counts[me], received[me]), _Side(received[:, me], counts[:, me], sent[:, me])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exchange:
+    """Sends slices of one buffer into another. No peer gets more than `capacity` rows."""
+
+    axis: tuple[str, ...]
+    capacity: int
+    backend: str
+
+    def _ragged(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
+        def send(x: jax.Array, *slices: jax.Array) -> jax.Array:
+            empty = jnp.zeros_like(x, shape=(rows, x.shape[1]))
+            return lax.ragged_all_to_all(x, empty, *slices, axis_name=self.axis)
+
+        return on_collective_stream(send)(x, *(a.ravel() for a in (*source, target.sizes)))
+
+    def _rows_in_order(self, side: _Side) -> jax.Array:
+        """[peers, capacity]: the rows of each peer's slices, end to end, and then -1."""
+        place, ends = jnp.arange(self.capacity, dtype=jnp.int32), jnp.cumsum(side.sizes, axis=1)
+        which = jax.vmap(lambda ends: jnp.searchsorted(ends, place, side="right"))(ends)
+        shift = jnp.take_along_axis(side.offsets - _starts(side.sizes), which, axis=1, mode="clip")
+        return jnp.where(place < ends[:, -1:], place + shift, -1)
+
+    def _padded(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
+        def gather(x: jax.Array, index: jax.Array) -> jax.Array:
+            return expert_ops.GATHER({"x": x, "index": index.reshape(-1, 1)}, backend=self.backend)["y"]
+
+        arrived = lax.all_to_all(gather(x, self._rows_in_order(source)), self.axis, 0, 0, tiled=True)
+        return gather(arrived, expert_ops.owners(self._rows_in_order(target), rows))
+
+    def _send(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
+        # XLA has no ragged all-to-all for CPUs.
+        ragged, padded = (functools.partial(f, rows) for f in (self._ragged, self._padded))
+        return lax.platform_dependent(x, source, target, cuda=ragged, default=padded)
+
+    def __call__(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
+        own_rows = len(x)
+        send = jax.custom_vjp(functools.partial(self._send, rows))
+        send.defvjp(
+            lambda x, *sides: (self._send(rows, x, *sides), sides),
+            lambda sides, dy: (self._send(own_rows, dy, *sides[::-1]), None, None),
+        )
+        return send(*kernels.with_common_variance((x, source, target)))
+
+
+def apply_experts(
+    function: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    choices: jax.Array,
+    gates: jax.Array,
+    *,
+    num_experts: int,
+    axis_name: Any = (),
+    buffer_factor: float | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """For each token, the sum over its chosen experts of gate * expert(token).
+
+    Args:
+      function: given rows that are sorted by expert, and the number that each of this device's
+        experts has, their results. `ops.grouped_matmul` takes the same two.
+      x: [tokens, features].
+      choices: [tokens, k]: distinct experts, or -1 for none.
+      gates: [tokens, k].
+      axis_name: inside `jax.shard_map`, the mesh axes that split the experts, in order.
+      buffer_factor: room between each pair of devices, as a multiple of an even share. If any
+        pair needs more, the whole result is NaN. None is room for the worst case.
+    """
+    tokens, k = choices.shape
+    keys = jnp.where(choices < 0, num_experts, choices).ravel()
+    slots = expert_ops.owners(jnp.argsort(keys, stable=True), keys.size).reshape(tokens, k)
+    slots = jnp.where(choices < 0, -1, slots)
+    sizes = jnp.bincount(keys, length=num_experts + 1)[:-1].astype(jnp.int32)
+    rows = expert_ops.dispatch(x, slots, backend=backend)
+    if not axis_name:
+        return expert_ops.combine(function(rows, sizes), slots, gates, backend=backend)
+
+    peers = lax.axis_size(axis_name)
+    if num_experts % peers:
+        raise ValueError(f"num_experts is {num_experts}, which does not divide over {peers} devices.")
+    capacity = tokens * min(k, num_experts // peers)
+    if buffer_factor is not None:
+        capacity = min(capacity, math.ceil(buffer_factor * tokens * k / peers))
+    counts = lax.all_gather(sizes.reshape(peers, -1), axis_name)
+    fits = counts.sum(axis=2).max() <= capacity
+    here, there = _plan(counts * fits, lax.axis_index(axis_name))
+    exchange = _Exchange(axis_name, capacity, backend)
+    results = function(exchange(peers * capacity, rows, here, there), there.sizes.sum(axis=0))
+    y = expert_ops.combine(exchange(len(rows), results, there, here), slots, gates, backend=backend)
+    return y if buffer_factor is None else y * jnp.where(fits, 1, jnp.nan).astype(y.dtype)
