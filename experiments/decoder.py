@@ -11,6 +11,7 @@ from .base import Pretraining
 
 class _Decoder(Pretraining):
     MAX_SEQ_LEN = 2048
+    MAX_POSITIONS: int | None = None  # by default MAX_SEQ_LEN; only learned positions have a limit
     GLOBAL_BATCH = 8
     SEPARATE_EMBEDDING = False
 
@@ -36,8 +37,6 @@ class _Decoder(Pretraining):
 
 class Gpt(TextData, _Decoder):
     """GPT-2 and GPT-3: LayerNorm, GeLU, biases, learned positions and tied embeddings."""
-
-    MAX_POSITIONS: int | None = None  # by default MAX_SEQ_LEN
 
     def attention(self) -> Config:
         return super().attention().set(combine_qkv=True)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -41,3 +42,16 @@ def check_format(stored: dict[str, Any], newest: int, what: object) -> dict[str,
             "Upgrade te_praxis."
         )
     return stored
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that becomes `path` once it is complete. `path` must be absent or empty."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists, and is not an empty folder. Choose another.")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+        (partial := Path(scratch, path.name)).mkdir()
+        yield partial
+        partial.replace(path)

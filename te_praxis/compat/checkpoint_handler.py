@@ -1,13 +1,18 @@
-"""Reads and writes Paxml's checkpoint layout, one array for each variable, through public Orbax."""
+"""Reads and writes Paxml's checkpoint layouts through public Orbax and TensorStore."""
 
 import sys
 from typing import Any
 
+import flax.serialization
+import flax.traverse_util
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.experimental.array_serialization import serialization
+
+from te_praxis.compat.fp8_state import is_fp8_state
+from te_praxis.compat.stored_arrays import StoredArrays
 
 
 def _pax() -> Any:
@@ -15,23 +20,69 @@ def _pax() -> Any:
     return sys.modules["paxml.checkpoints"]
 
 
-def _by_name(state: Any, specs: Any = None) -> tuple[dict[str, Any], list[Any] | None]:
-    leaves, names, flat_specs = _pax()._tensorstore_prepare(state, specs)
-    return dict(zip(names, leaves, strict=True)), flat_specs
+def _paths(state: Any) -> list[str]:
+    """The names that Orbax gave to a state's leaves in OCDBT checkpoints."""
+    fields = {name: getattr(state, name) for name in ("step", "mdl_vars", "opt_states", "extra_state")}
+    return [
+        ".".join([field, *(jax.tree_util.keystr([key], simple=True) for key in path)])
+        for field, tree in fields.items()
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def _by_name(state: Any, *, ocdbt: bool) -> dict[str, Any]:
+    leaves, names, _ = _pax()._tensorstore_prepare(state)
+    return dict(zip(_paths(state) if ocdbt else names, leaves, strict=True))
+
+
+def _from_msgpack(file: epath.Path, wanted: dict[str, Any]) -> list[np.ndarray]:
+    """The published stack stored a pmap model's leaves in order, without names."""
+    leaves = flax.serialization.msgpack_restore(file.read_bytes())["flattened_state"]
+    leaves = [leaves[key] for key in sorted(leaves, key=int)] if isinstance(leaves, dict) else leaves
+    leaves = [x for x in leaves if not (x is None or isinstance(x, dict | list | str))]
+    own = {name: x for name, x in wanted.items() if not is_fp8_state(name)}
+    if len(leaves) != len(own):
+        raise ValueError(f"{file} has {len(leaves)} arrays, but the model's state has {len(own)}.")
+    found = dict(zip(own, map(np.asarray, leaves), strict=True))
+    for name, x in found.items():
+        if x.shape != own[name].shape:
+            raise ValueError(f"{name} has shape {x.shape} in {file}, but {own[name].shape} in the model.")
+    return [np.asarray(found.get(name, np.zeros(x.shape)), x.dtype) for name, x in wanted.items()]
+
+
+def _transformed(stored: StoredArrays, state: Any, transforms: Any) -> list[np.ndarray]:
+    """Orbax's transformations, on the host. Their keys are paths such as `mdl_vars/params/w`."""
+    paths = _paths(state)
+    known = dict(zip(_by_name(state, ocdbt=stored.ocdbt), paths, strict=True))
+    arrays = {known.get(name, name): stored.read(name) for name in stored.names()}
+    wanted = dict(zip(paths, jax.tree.leaves(state), strict=True))
+    original, new = (flax.traverse_util.unflatten_dict(tree, sep=".") for tree in (arrays, wanted))
+    found = flax.traverse_util.flatten_dict(ocp.apply_transformations(original, transforms, new), sep=".")
+    for path, x in wanted.items():
+        if isinstance(found[path], jax.ShapeDtypeStruct):
+            raise ValueError(f"Neither the checkpoint nor restore_transformations gives {path}.")
+        if np.shape(found[path]) != x.shape:
+            raise ValueError(f"restore_transformations gives {path} the shape {np.shape(found[path])}, not {x.shape}.")
+    return [np.asarray(found[path], x.dtype) for path, x in wanted.items()]
 
 
 class TrainStateHandler(ocp.AsyncCheckpointHandler):
-    """Takes the arguments of Paxml's own handlers."""
+    """Takes the arguments of Paxml's own handlers. It reads every layout, whatever the flags."""
+
+    _aggregate_filename = "checkpoint"  # Paxml's FlaxCheckpointer reads and sets it
 
     def __init__(self, enforce_restore_shape_check: bool = False, use_ocdbt: bool = False) -> None:
-        self._check_shapes = enforce_restore_shape_check
+        self._check_shapes, self._ocdbt = enforce_restore_shape_check, use_ocdbt
         self._arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt)
 
+    def _to_save(self, state: Any) -> Any:
+        return ocp.args.PyTreeSave(_by_name(state, ocdbt=self._ocdbt))
+
     async def async_save(self, directory: epath.Path, item: Any, version: Any = None) -> Any:
-        return await self._arrays.async_save(directory, args=ocp.args.PyTreeSave(_by_name(item)[0]))
+        return await self._arrays.async_save(directory, args=self._to_save(item))
 
     def save(self, directory: epath.Path, item: Any, version: Any = None) -> None:
-        self._arrays.save(directory, args=ocp.args.PyTreeSave(_by_name(item)[0]))
+        self._arrays.save(directory, args=self._to_save(item))
 
     def restore(
         self,
@@ -42,47 +93,52 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
         version: Any = None,
         transforms: Any = None,
     ) -> Any:
-        if transforms is not None:
-            raise NotImplementedError(
-                "restore_transformations is not supported. Use init_from_checkpoint_rules."
-            )
-        wanted, flat_specs = _by_name(item, specs)
+        stored = StoredArrays.at(directory)
+        wanted, flat_specs = _by_name(item, ocdbt=stored.ocdbt), _pax()._tensorstore_prepare(item, specs)[2]
         if flat_specs is None or mesh is None:
             mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("host",))
         shardings = [jax.NamedSharding(mesh, s) for s in flat_specs or [jax.P()] * len(wanted)]
-        arrays = self._read(directory, wanted, shardings)
+        if transforms is not None:
+            arrays = list(map(_placed, _transformed(stored, item, transforms), shardings))
+        elif not stored.ocdbt and (directory / self._aggregate_filename).is_file():
+            arrays = list(map(_placed, _from_msgpack(directory / self._aggregate_filename, wanted), shardings))
+        else:
+            arrays = self._read(stored, wanted, dict(zip(wanted, shardings, strict=True)))
         if flat_specs is None:
             arrays = jax.device_get(arrays)
         if self._check_shapes:
             _pax()._check_restored_shapes(arrays, list(wanted.values()))
         return _pax()._tensorstore_reconstruct(item, arrays)
 
-    def _read(
-        self, directory: epath.Path, wanted: dict[str, Any], shardings: list[Any]
-    ) -> list[jax.Array]:
-        # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
-        shapes = [None if self._check_shapes else x.shape for x in wanted.values()]
-        dtypes = [x.dtype for x in wanted.values()]
-        if ocp.type_handlers.is_ocdbt_checkpoint(directory):
-            how = {
-                name: ocp.ArrayRestoreArgs(sharding=s, global_shape=shape, dtype=d, strict=False)
-                for name, s, shape, d in zip(wanted, shardings, shapes, dtypes, strict=True)
-            }
-            args = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-            restored = self._arrays.restore(directory, args=args)
-            return [restored[name] for name in wanted]
-
-        # By folder name alone: checkpoints of the published stack have no Orbax metadata.
-        if missing := [name for name in wanted if not (directory / name).exists()]:
+    def _read(self, stored: StoredArrays, wanted: dict[str, Any], shardings: dict[str, Any]) -> list[jax.Array]:
+        present = set(stored.names())
+        fresh = {
+            name: _placed(np.zeros(x.shape, x.dtype), shardings[name])
+            for name, x in wanted.items()
+            if is_fp8_state(name) and (name not in present or stored.open(name).shape != x.shape)
+        }
+        names = [name for name in wanted if name not in fresh]
+        if missing := [name for name in names if name not in present]:
             raise ValueError(
-                f"The checkpoint {directory} lacks {len(missing)} of the model's variables, such "
+                f"The checkpoint {stored.folder} lacks {len(missing)} of the model's variables, such "
                 f"as {missing[0]}. It is damaged, or was written for another model."
             )
-        sources = [serialization.get_tensorstore_spec(str(directory / name)) for name in wanted]
-        return list(serialization.run_deserialization(shardings, sources, shapes, dtypes))
+        arrays = serialization.run_deserialization(
+            [shardings[name] for name in names],
+            [stored.spec(name) for name in names],
+            # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
+            [None if self._check_shapes else wanted[name].shape for name in names],
+            [wanted[name].dtype for name in names],
+        )
+        found = fresh | dict(zip(names, arrays, strict=True))
+        return [found[name] for name in wanted]
 
     def finalize(self, directory: epath.Path) -> None:
         self._arrays.finalize(directory)
 
     def close(self) -> None:
         self._arrays.close()
+
+
+def _placed(array: np.ndarray, sharding: jax.NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -3,6 +3,7 @@
 import abc
 from typing import Any
 
+from te_praxis.compat.fp8_state import is_fp8_state
 from te_praxis.compat.hooks import after_import
 
 
@@ -30,3 +31,24 @@ def replace_checkpoint_handlers(module: Any) -> None:
     from te_praxis.compat.checkpoint_handler import TrainStateHandler
 
     module.PaxCheckpointHandler = module.FlaxCheckpointHandler = TrainStateHandler
+
+
+@after_import("paxml.checkpoint_metadata")
+def compare_variables_by_name(module: Any) -> None:
+    """Paxml pairs variables by position, which FP8 state would shift, and names no difference."""
+    import jax
+
+    def variables(metadata: Any) -> dict[str, Any]:
+        leaves = jax.tree.leaves_with_path(metadata.train_state_metadata)
+        named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+        return {name: x for name, x in named.items() if not is_fp8_state(name)}
+
+    def is_compatible(self: Any, other: Any) -> bool:
+        model, stored = variables(self), variables(other)
+        for name in sorted(model.keys() | stored.keys()):
+            if not (name in model and name in stored and model[name].is_compatible(stored[name])):
+                was, now = (side[name].unpadded_shape_dtype_struct if name in side else "absent" for side in (stored, model))
+                raise ValueError(f"The model differs from the checkpoint's: {name} was {was} and is now {now}.")
+        return True
+
+    module.PaxMetadata.is_compatible = is_compatible

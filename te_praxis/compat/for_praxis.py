@@ -1,5 +1,6 @@
 """Patches for Praxis."""
 
+import functools
 import inspect
 import types
 from typing import Any
@@ -40,3 +41,38 @@ def pass_fp8_formats(module: Any) -> None:
         out_qdq=lambda dtype, *args: ops.out_qdq(dtype, jnp.float8_e5m2, *args),
         dot_general_with_precision=ops.dot_general_with_precision,
     )
+
+
+@after_import("praxis.py_utils")
+def keep_large_negative_integers_in_range(module: Any) -> None:
+    """NumPy's integers have 64 bits and JAX's 32, and an overflow between them is now an error."""
+    import jax
+
+    large_negative_number = module.get_large_negative_number
+    module.get_large_negative_number = lambda dtype: large_negative_number(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@after_import("praxis.base_input")
+def shard_in_custom_device_order(module: Any) -> None:
+    """Hosts with fewer rows than devices reorder them with GSPMDSharding, which has gone."""
+    import jax
+
+    if hasattr(jax.sharding, "GSPMDSharding"):
+        return
+    reshard = module.BaseInput.reshard_for_spmd
+
+    @functools.cache
+    def reorderer(order: tuple[int, ...], sharding: Any) -> Any:
+        def reorder(x: jax.Array) -> jax.Array:
+            return x.reshape(len(order), -1, *x.shape[1:])[order, ...].reshape(x.shape)
+
+        return jax.jit(reorder, out_shardings=sharding)
+
+    def reshard_for_spmd(self: Any, arrays: Any, global_mesh: Any, pspecs: Any) -> Any:
+        if (order := self.custom_device_order) is None:
+            return reshard(self, arrays, global_mesh, pspecs)
+        shapes = jax.tree.map(module.py_utils.get_global_input_shape_dtype, arrays)
+        placed = module.py_utils.make_array(arrays, shapes, global_mesh, pspecs)
+        return jax.tree.map(lambda x: reorderer(tuple(order), x.sharding)(x), placed)
+
+    module.BaseInput.reshard_for_spmd = reshard_for_spmd

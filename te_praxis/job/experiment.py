@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from absl import flags
 from fiddle import absl_flags
 from paxml import base_experiment, experiment_registry
+from praxis import layers as stock
 from praxis import pax_fiddle
 
 from te_praxis.data.pax_input import TextData
@@ -23,7 +24,7 @@ from te_praxis.fp8 import recipes
 from te_praxis.job import overrides
 from te_praxis.job.folder import OWN_TOKENIZER, JobFolder, Recipe
 from te_praxis.job.overrides import TASK_ROOTS, Override
-from te_praxis.layers import annotations
+from te_praxis.layers import annotations, templates
 from te_praxis.mixin import Accelerated
 
 BUNDLED = "te_praxis.experiments"
@@ -88,6 +89,14 @@ def _from_fiddle_flags(recipe: Recipe, pending: list[Override]) -> Any:
             override.apply([config], override.words)
             pending.remove(override)
     return pax_fiddle.build(config)
+
+
+def vocab_size(task: Any) -> int:
+    sizes = [lm.vocab_size for lm in templates.of_class(task, stock.TransformerLm)]
+    sizes += [softmax.num_classes for softmax in templates.of_class(task, stock.FullSoftmax)]
+    if not sizes:
+        raise ValueError("Text can feed only a language model, and this model has no vocabulary.")
+    return sizes[0]
 
 
 def _text_attributes(experiment: Any) -> dict[str, int]:

@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,10 @@ class JobFolder:
     def tokenizer(self) -> Path:
         return self.path / "tokenizer"
 
+    def tokenizer_name(self) -> str:
+        """For `tokenizers.load`, if the job reads text. The byte tokenizer has no files."""
+        return str(self.tokenizer.resolve()) if self.tokenizer.exists() else "bytes"
+
     def log(self, rank: int) -> Path:
         return self.path / (f"train.rank{rank}.log" if rank else "train.log")
 
@@ -110,6 +115,8 @@ class JobFolder:
             attributes = record.recipe.attributes | {"TOKENIZER": OWN_TOKENIZER}
             recipe = dataclasses.replace(record.recipe, attributes=attributes)
             record = dataclasses.replace(record, recipe=recipe)
+        if record.tokenizer and self.tokenizer.exists() and {p.name for p in self.tokenizer.iterdir()} - tokenizer_files.keys():
+            shutil.rmtree(self.tokenizer)  # our copy of one that has been replaced
         for name, contents in tokenizer_files.items():
             self.tokenizer.mkdir(exist_ok=True)
             with storage.replacing(self.tokenizer / name) as file:

@@ -10,6 +10,8 @@ import numpy as np
 from paxml import partitioning, trainer_lib
 from praxis import base_hyperparams
 
+from te_praxis.compat.fp8_state import is_fp8_state
+
 
 def device_count(model: Any) -> int | None:
     """What a model's mesh needs; None for a pmap model, which takes what there is."""
@@ -31,14 +33,15 @@ class Step:
     function: Any
     arguments: tuple[Any, ...]
     mesh: jax.sharding.Mesh
+    parameters: int
 
     @property
     def variables(self) -> Any:
         return self.arguments[0].mdl_vars
 
-    def lower(self) -> jax.stages.Lowered:
+    def trace(self) -> jax.stages.Traced:
         with self.mesh:
-            return jax.jit(self.function, donate_argnums=0).lower(*self.arguments)
+            return jax.jit(self.function, donate_argnums=0).trace(*self.arguments)
 
 
 def train_step(experiment: Any, devices: Sequence[Any]) -> Step:
@@ -70,4 +73,6 @@ def train_step(experiment: Any, devices: Sequence[Any]) -> Step:
     state = jax.tree.map(placed, metadata.padded_global_shapes, metadata.partition_specs)
     static = trainer_lib.BaseStepFnStaticArgs(unpadded_global_batch_size=rows)
     arguments = (state, placed(key, jax.P()), jax.tree.map(placed, inputs, specs))
-    return Step(lambda *arguments: step(*arguments, static), arguments, mesh)
+    variables = jax.tree.leaves_with_path(metadata.unpadded_global_shapes.mdl_vars)
+    parameters = sum(x.size for path, x in variables if not is_fp8_state(str(path)))
+    return Step(lambda *arguments: step(*arguments, static), arguments, mesh, parameters)

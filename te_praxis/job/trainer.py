@@ -9,9 +9,9 @@ from te_praxis.job import experiment as experiments  # first: it explains a miss
 
 # isort: split
 import jax
+from absl import logging
 from paxml import main as paxml_main
 from paxml import setup_jax
-from praxis import layers as stock
 from praxis import py_utils
 
 import te_praxis
@@ -72,16 +72,16 @@ def _check_kernels(task: Any, console: Console) -> None:
         selfcheck.require_agreement()
 
 
+def _has_fp8_units() -> bool:
+    return float(getattr(jax.local_devices()[0], "compute_capability", 0)) >= 8.9
+
+
 def _load_tokenizer(dataset: Any, task: Any) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.load(dataset.tokenizer)
-    sizes = [lm.vocab_size for lm in templates.of_class(task, stock.TransformerLm)]
-    sizes += [softmax.num_classes for softmax in templates.of_class(task, stock.FullSoftmax)]
-    if not sizes:
-        raise ValueError("Text can feed only a language model, and this model has no vocabulary.")
-    if tokenizer.size > sizes[0]:
+    if tokenizer.size > (vocabulary := experiments.vocab_size(task)):
         raise ValueError(
             f"The tokenizer {dataset.tokenizer!r} has {tokenizer.size} tokens, more than the model's "
-            f"vocabulary of {sizes[0]}. Use a smaller one, or raise --fdl.VOCAB_SIZE."
+            f"vocabulary of {vocabulary}. Use a smaller one, or raise --fdl.VOCAB_SIZE."
         )
     return tokenizer
 
@@ -92,7 +92,7 @@ def _check_same_job(job: Job, record: Record) -> None:
         return
     changes = description.differences(stored.model, record.model)
     if None not in (stored.tokenizer, record.tokenizer) and stored.tokenizer != record.tokenizer:
-        old = job.folder.tokenizer if job.folder.tokenizer.exists() else tokenizers.BYTES
+        old = job.folder.tokenizer_name()
         new = record.recipe.attributes.get("TOKENIZER", "the experiment's own")
         changes.insert(0, f"the tokenizer was {old} and is now {new}")
     if changes:
@@ -130,9 +130,10 @@ def _set_up(job: Job, console: Console) -> Any:
         flags.eval_on_test = True
     splitting = ("sequence_parallel", "context_parallel")
     if any(getattr(node, name, None) for _, node, _ in templates.walk(task) for name in splitting):
-        step = tracing.train_step(experiment, jax.devices())
-        jax.eval_shape(step.function, *step.arguments)  # finds what does not divide
+        tracing.train_step(experiment, jax.devices()).trace()  # finds what does not divide
     _check_kernels(task, console)
+    if any(getattr(node, "fp8", None) for _, node, _ in templates.walk(task)) and not _has_fp8_units():
+        console.say("This device has no FP8 products, so FP8 is emulated: the same numerics, and no speed.")
 
     py_utils.sync_global_devices("te_praxis: checked")
     if jax.process_index() == 0 and flags.mode == "train":
@@ -160,6 +161,9 @@ def _show_data_warnings(console: Console) -> None:
 def run(job: Job, console: Console) -> int:
     """Returns the process's exit status."""
     flags = experiments.parse_flags([*job.paxml_flags, f"--job_log_dir={job.folder.path}"])
+    logging.use_absl_handler()
+    if not flags["verbosity"].present:
+        logging.set_verbosity(logging.INFO)
     job.cluster.join(job.coordinator_timeout)
     use_compilation_cache()
     setup_jax.setup_jax(

@@ -1,7 +1,7 @@
 """Native kernels as JAX primitives, and the choice of a backend for each call."""
 
 from te_praxis.kernels.backends import Backend, BackendError, check_backend, register_backend
-from te_praxis.kernels.inspection import Choice, choices
+from te_praxis.kernels.inspection import Choice, choices, choices_in
 from te_praxis.kernels.manual import varying_axes, varying_over, with_common_variance
 from te_praxis.kernels.primitive import Kernel
 
@@ -12,6 +12,7 @@ __all__ = [
     "Kernel",
     "check_backend",
     "choices",
+    "choices_in",
     "register_backend",
     "varying_axes",
     "varying_over",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from te_praxis.kernels import backends
 from te_praxis.kernels.primitive import Call
@@ -44,4 +44,8 @@ def _walk(jaxpr: Jaxpr, scope: str, platform: str) -> Iterator[Choice]:
 def choices(function: Callable[..., Any], *args: Any, platform: str | None = None) -> list[Choice]:
     """Traces `function(*args)`, without running it, for `platform`: "cpu", "cuda" or the default."""
     platform = platform or {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-    return list(_walk(jax.make_jaxpr(function)(*args).jaxpr, "", platform))
+    return choices_in(jax.make_jaxpr(function)(*args), platform)
+
+
+def choices_in(traced: ClosedJaxpr, platform: str) -> list[Choice]:
+    return list(_walk(traced.jaxpr, "", platform))

@@ -21,7 +21,7 @@ def check_context_parallel(value: str | None) -> None:
         raise ValueError(f"context_parallel must be None or one of {STRATEGIES}, but is {value!r}.")
 
 
-def _with_a_head_for_each_shard(x: jax.Array, heads: int, shards: int) -> jax.Array:
+def with_a_head_for_each_shard(x: jax.Array, heads: int, shards: int) -> jax.Array:
     """Repeats key/value heads, so that every shard of the query heads has its own."""
     wanted = math.lcm(x.shape[2], shards)
     return jnp.repeat(x, wanted // x.shape[2], axis=2) if heads % wanted == 0 else x
@@ -57,7 +57,7 @@ def attend(
     )
     if head_axes:
         shards = meshes.size(meshes.resolve(None), head_axes)
-        key, value = (_with_a_head_for_each_shard(x, heads, shards) for x in (key, value))
+        key, value = (with_a_head_for_each_shard(x, heads, shards) for x in (key, value))
     qkv: Any = [x.astype(dtype) for x in (query, key, value)]
 
     if isinstance(mask, CompactMask):

@@ -1,11 +1,26 @@
 """When a fused layer runs its stock parent's code instead."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from absl import logging
 from praxis import base_layer
 
 from te_praxis import kernels
+
+
+_COLLECTORS: list[list[tuple[str, str]]] = []
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[tuple[str, str]]]:
+    """The path and the reason of each layer that stays stock within this."""
+    _COLLECTORS.append([])
+    try:
+        yield _COLLECTORS[-1]
+    finally:
+        _COLLECTORS.pop()
 
 
 def is_stock(layer: Any, reason: str | None) -> bool:
@@ -18,6 +33,8 @@ def is_stock(layer: Any, reason: str | None) -> bool:
             "With backend='auto' it runs as in stock Praxis."
         )
     logging.info("te_praxis: %s runs as in stock Praxis: %s.", "/".join(layer.path), reason)
+    for collector in _COLLECTORS:
+        collector.append(("/".join(layer.path), reason))
     return True
 
 

@@ -13,8 +13,12 @@ from te_praxis.compat.fp8_state import CHILD_NAME
 from te_praxis.fp8 import Recipe, scaling
 from te_praxis.ops.casts import Source
 
-_TENSORS = ("input", "kernel", "gradient")
-_COLLECTIONS = base_layer.WeightHParamsCollection
+TENSORS = ("input", "kernel", "gradient")
+COLLECTIONS = (
+    base_layer.WeightHParamsCollection.OVERWRITE_WITH_GRADIENT,
+    base_layer.WeightHParamsCollection.SKIP_LP_REGULARIZATION,
+    base_layer.WeightHParamsCollection.DISALLOW_BFLOAT16_CONVERSION,
+)
 
 
 class Fp8State(base_layer.BaseLayer):
@@ -25,8 +29,7 @@ class Fp8State(base_layer.BaseLayer):
 
     def setup(self) -> None:
         assert self.recipe is not None
-        collections = [_COLLECTIONS.OVERWRITE_WITH_GRADIENT, _COLLECTIONS.SKIP_LP_REGULARIZATION, _COLLECTIONS.DISALLOW_BFLOAT16_CONVERSION]
-        for name in (f"{projection}_{tensor}" for projection in self.projections for tensor in _TENSORS):
+        for name in (f"{projection}_{tensor}" for projection in self.projections for tensor in TENSORS):
             self.create_variable(
                 name,
                 base_layer.WeightHParams(
@@ -34,7 +37,7 @@ class Fp8State(base_layer.BaseLayer):
                     init=base_layer.WeightInit.Constant(0.0),
                     dtype=jnp.float32,
                     mesh_shape=self.mesh_shape,
-                    collections=list(collections),
+                    collections=list(COLLECTIONS),
                 ),
             )
 

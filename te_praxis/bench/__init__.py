@@ -1,0 +1,1 @@
+"""What `te-praxis bench` measures. `ops` needs only JAX."""

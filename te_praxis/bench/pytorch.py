@@ -1,0 +1,43 @@
+"""PyTorch as a contender. It has its own process, so it shares no threads or memory with JAX."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from te_praxis.bench.timing import Contender
+
+
+def find(python: str | None) -> str | None:
+    """The interpreter that has PyTorch: the one given, or this one if it does."""
+    check = [python or sys.executable, "-c", "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"]
+    if subprocess.run(check).returncode == 0:
+        return check[0]
+    if python:
+        raise ValueError(f"{python} has no PyTorch.")
+    return None
+
+
+@contextlib.contextmanager
+def contenders(python: str | None, **task: Any) -> Iterator[dict[str, Contender]]:
+    """One contender, or none without an interpreter. `task` is for torch_worker.py."""
+    if python is None:
+        yield {}
+        return
+    task["device"] = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    command = [python, "-P", str(Path(__file__).with_name("torch_worker.py")), json.dumps(task)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+
+        def run(times: int) -> float:
+            assert worker.stdin and worker.stdout
+            print(times, file=worker.stdin, flush=True)
+            if not (answer := worker.stdout.readline()):
+                raise ChildProcessError("The PyTorch process has ended.")
+            return float(answer)
+
+        yield {"pytorch": Contender(run)}

@@ -1,0 +1,73 @@
+"""Time the ops and whole models beside XLA, stock Praxis and PyTorch.
+
+Contenders take turns, and each figure is a median. On two cores all the suites take about ten
+minutes, and stock Praxis needs 10 GiB for Long. The suite `ops` needs only JAX.
+"""
+
+import argparse
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from te_praxis import storage
+from te_praxis.cli._arguments import positive
+
+_SUITES = ["ops", "workloads", "memory", "experts"]
+_WORKLOADS = ["Gpt", "Llama", "Long"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=_SUITES, default=_SUITES)
+    add("--workloads", nargs="+", choices=[*_WORKLOADS, "TinyGpt", "TinyLlama"], default=_WORKLOADS)
+    add("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, and bfloat16 on a GPU")
+    add("--rounds", type=positive, default=5, metavar="N")
+    add("--torch_python", metavar="PATH", help="a Python with PyTorch, if this one has none")
+    add("--json", type=Path, default=Path("bench.json"), metavar="FILE", help="for the figures (bench.json)")
+    add("--chart", type=Path, metavar="FILE", help="an .svg or .png of the workloads and their memory")
+
+
+def _device() -> str:
+    import jax
+
+    from te_praxis.kernels import loader
+
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {name[1] if name else platform.machine()} ({loader.extension().instruction_sets()[-1]})"
+
+
+def _rows(suite: str, arguments: argparse.Namespace, dtype: str, torch: str | None) -> Iterator[dict[str, Any]]:
+    if suite == "ops":
+        from te_praxis.bench import ops
+
+        return ops.rows(dtype, arguments.rounds, torch)
+    from te_praxis.bench import models
+
+    if suite == "workloads":
+        return models.workloads(arguments.workloads, dtype, arguments.rounds, torch)
+    return models.memory(dtype) if suite == "memory" else models.experts(dtype, arguments.rounds)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
+    import jax
+
+    from te_praxis.bench import pytorch, report, timing
+
+    dtype, torch = arguments.dtype or timing.native_dtype(), pytorch.find(arguments.torch_python)
+    results: dict[str, Any] = {"device": _device(), "dtype": dtype, "jax": jax.__version__, "rounds": arguments.rounds, "suites": {}}
+    print(f"{dtype} on {results['device']}, JAX {jax.__version__}\n{report.HEADER}")
+    for suite in arguments.suites:
+        for row in _rows(suite, arguments, dtype, torch):
+            print(*report.lines(row), sep="\n", flush=True)
+            results["suites"].setdefault(suite, []).append(row)
+            storage.write_json(arguments.json, results)
+    if arguments.chart:
+        report.chart(results, arguments.chart)

@@ -1,0 +1,45 @@
+"""Say what acceleration does to an experiment, without training it or having its devices.
+
+For each layer: what replaces it, which kernels run, and why not faster ones. Then the parameters,
+memory and traffic on the experiment's own mesh. It takes train's --fdl flags.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from te_praxis.cli import _arguments
+from te_praxis.job import console
+from te_praxis.job.folder import Recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _arguments.add_experiment(parser)
+    parser.add_argument("--job_log_dir", type=_arguments.job_folder, metavar="DIR", help="explain this job's experiment")
+    parser.add_argument("--target", choices=["cpu", "h100"], default="cpu", help="what to compile for")
+    parser.add_argument("--no_compile", action="store_true", help="leave out temporary memory and traffic")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = _arguments.options(arguments)
+    recipe, others = _arguments.recipe(arguments)
+    if others:
+        raise ValueError(f"explain does not take {others[0]}.")
+    stored = arguments.job_log_dir and arguments.job_log_dir.read()
+    recipe = recipe.on_top_of(stored.recipe if stored else Recipe(_arguments.DEFAULT_EXPERIMENT))
+    with console.logging_to(Path(os.devnull)) as terminal:
+        import jax
+        import jax.extend.backend
+
+        jax.config.update("jax_platforms", "cpu")
+        from te_praxis.job import experiment, explanation, tracing
+        from te_praxis.kernels import h100
+
+        built = experiment.build(recipe, options, folder=arguments.job_log_dir)
+        count = tracing.device_count(built.task().model) or 1
+        if count > jax.device_count():  # experiments size their batches by the devices that they see
+            jax.extend.backend.clear_backends()
+            jax.config.update("jax_num_cpu_devices", count)
+        devices = h100.devices(count) if arguments.target == "h100" else jax.devices()
+        for line in explanation.explain(built, devices, compiles=not arguments.no_compile):
+            terminal.say(line)

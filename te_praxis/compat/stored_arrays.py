@@ -1,0 +1,46 @@
+"""The arrays of a checkpoint's `state` folder, by name, whichever way Paxml laid them out."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredArrays:
+    """One Zarr array for each name: a folder each, or all in one OCDBT database."""
+
+    folder: str
+    ocdbt: bool
+
+    @classmethod
+    def at(cls, folder: Any) -> "StoredArrays":
+        """`folder` is a pathlib or an etils path."""
+        location = str(folder) if "://" in str(folder) else os.path.abspath(folder)
+        return cls(location, (folder / "manifest.ocdbt").exists())
+
+    def _store(self, path: str) -> dict[str, Any]:
+        base = ts.KvStore.Spec(f"{self.folder}/" if "://" in self.folder else {"driver": "file", "path": f"{self.folder}/"})
+        return {"driver": "ocdbt", "base": base.to_json(), "path": path} if self.ocdbt else (base / path).to_json()
+
+    def spec(self, name: str) -> dict[str, Any]:
+        # By default a chunk that has been lost would read as zeros.
+        return {"driver": "zarr", "kvstore": self._store(f"{name}/"), "fill_missing_data_reads": False}
+
+    def names(self) -> list[str]:
+        keys = (Path(key.decode()) for key in ts.KvStore.open(self._store("")).result().list().result())
+        return sorted(str(key.parent) for key in keys if key.name == ".zarray")
+
+    def open(self, name: str) -> Any:
+        return ts.open(self.spec(name), read=True).result()
+
+    def read(self, name: str) -> np.ndarray:
+        return self.open(name).read().result()
+
+    def write(self, name: str, array: np.ndarray) -> None:
+        settings = {"metadata": {"compressor": {"id": "zstd"}}, "store_data_equal_to_fill_value": True}
+        stored = ts.open(self.spec(name) | settings, create=True, dtype=array.dtype, shape=array.shape).result()
+        stored.write(array).result()

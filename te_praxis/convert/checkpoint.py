@@ -1,0 +1,164 @@
+"""Converts a whole checkpoint, one layer in memory at a time."""
+
+import dataclasses
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from te_praxis import storage
+from te_praxis.compat.fp8_state import is_fp8_state
+from te_praxis.compat.stored_arrays import StoredArrays
+from te_praxis.convert import trees
+from te_praxis.convert.trees import Arrays
+from te_praxis.job import integrity
+from te_praxis.job.folder import JobFolder
+
+FORMAT = 1
+# What the source knew and the result cannot say, for converting back.
+_NOTE = "te_praxis_conversion.json"
+_TE_LAYER, _TE_NORM = ".transformerlayer.cld.", ".layer_norm.cld."
+_STOCK_LAYER = ".self_attention.post.w"
+
+
+def _variable(name: str) -> str:
+    """The model's variable that an array, or an optimizer's slot, belongs to."""
+    return name.partition(".params.")[2]
+
+
+def _leaves(tree: dict[str, Any], path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, child in tree.items():
+        if isinstance(child, dict):
+            yield from [(path + key, child)] if "_array_metadata_tag" in child else _leaves(child, f"{path}{key}.")
+
+
+@dataclasses.dataclass
+class _Conversion:
+    source: Path
+    heads: int | None
+    join: bool | None
+    notify: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.stored = StoredArrays.at(self.source / "state")
+        self.names = self.stored.names()
+        if not self.names:
+            raise ValueError(f"{self.source} holds no named arrays. Resume it once with te-praxis train, which saves them so.")
+        self.metadata = json.loads((self.source / "metadata/metadata").read_bytes())
+        described = _leaves(self.metadata.get("train_state_metadata") or {})
+        self.shapes = {_variable(name): entry.get("unpadded_shape") for name, entry in described}
+        self.to_stock = any(_TE_LAYER in name for name in self.names)
+        note = self.source / _NOTE
+        self.earlier = storage.check_format(json.loads(note.read_bytes()), FORMAT, note) if note.exists() else {}
+        self.note: dict[str, Any] = {"format": FORMAT, "layers": {}, "norms": []}
+
+    def read(self, name: str) -> np.ndarray:
+        """Without the padding that Paxml adds for a mesh that does not divide it."""
+        array, shape = self.stored.read(name), self.shapes.get(_variable(name))
+        return array[tuple(map(slice, shape))] if shape and len(shape) == array.ndim else array
+
+    def _heads_of(self, layer: Arrays, earlier: dict[str, Any]) -> int:
+        if heads := self.heads or earlier.get("heads"):
+            return heads
+        if "relpos_bias.rel_embedding" in layer:
+            return layer["relpos_bias.rel_embedding"].shape[-2]
+        config = self.source.parent.parent / "model_params.txt"
+        counts = set(re.findall(r"\.num_(?:attention_)?heads : ([1-9]\d*)", config.read_text() if config.exists() else ""))
+        if len(counts) != 1:
+            raise ValueError("its kernels do not show the number of heads, nor does a model_params.txt. Pass --num_heads")
+        return int(counts.pop())
+
+    def layer(self, prefix: str, layer: Arrays) -> Arrays:
+        key = _variable(prefix + ".")
+        earlier = self.earlier.get("layers", {}).get(key, {})
+        join = earlier.get("joined") if self.join is None else self.join
+        if self.to_stock:
+            self.note["layers"][key] = {"joined": not any(".key." in name for name in layer)}
+            return trees.to_stock(layer, heads=self._heads_of(layer, earlier), combine=join)
+        joined = "self_attention.combined_qkv.w" in layer
+        self.note["layers"][key] = {"joined": joined, "heads": trees.heads_of(layer)}
+        return trees.to_te(layer, fuse=join is not False)
+
+    def _outside_layers(self, name: str) -> str:
+        owner, _, leaf = name.rpartition(".")
+        if not self.to_stock and _variable(owner) in self.earlier.get("norms", ()):
+            return owner + _TE_NORM + trees.NORM[leaf]
+        if self.to_stock and f"{owner}.".endswith(_TE_NORM) and leaf in trees.NORM.values():
+            owner = f"{owner}.".removesuffix(_TE_NORM)
+            self.note["norms"] = sorted({*self.note["norms"], _variable(owner)})
+            return f"{owner}.{'bias' if leaf == 'ln_bias' else leaf}"
+        if self.to_stock and ".cld." in name:
+            raise ValueError(f"The variable {name} is unknown: stock Pax has no place for it.")
+        return name
+
+    def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        left = {name for name in self.names if not (is_fp8_state(name) or ".fp8_metas." in name)}
+        if len(left) < len(self.names):
+            self.notify("FP8 scaling state is left out. Training in FP8 makes it again at its first step.")
+        marker = _TE_LAYER if self.to_stock else _STOCK_LAYER
+        prefixes = sorted({name.partition(marker)[0] for name in left if marker in name})
+        if not prefixes:
+            raise ValueError(f"{self.source} has no transformer layer, in either tree.")
+        old, new = (_TE_LAYER, ".") if self.to_stock else (".", _TE_LAYER)
+        for prefix in prefixes:
+            names = sorted(name for name in left if name.startswith(prefix + old))
+            left -= set(names)
+            layer = {name.removeprefix(prefix + old): self.read(name) for name in names}
+            for name, array in zip(names, layer.values(), strict=True):
+                if list(array.shape) != (self.shapes.get(_variable(name)) or list(array.shape)):
+                    raise ValueError(f"{name} is not shaped as its variable is. Only an optimizer like Adam can be converted.")
+            try:
+                converted = self.layer(prefix, layer)
+            except (KeyError, ValueError) as error:
+                raise ValueError(f"The layer {prefix} cannot be converted: {error}.") from None
+            if layer:
+                raise ValueError(f"The variable {prefix}{old}{next(iter(layer))} is unknown: the other tree has no place for it.")
+            yield from ((prefix + new + name, array) for name, array in converted.items())
+        yield from ((self._outside_layers(name), self.read(name)) for name in sorted(left))
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / "state").mkdir(parents=True)
+        result = StoredArrays(str(checkpoint / "state"), self.stored.ocdbt)
+        described: dict[str, Any] = {"mdl_vars": {}}
+        for name, array in self.arrays():
+            result.write(name, array)
+            if name.startswith("mdl_vars."):
+                node = described
+                for key in name.split("."):
+                    node = node.setdefault(key, {})
+                node.update(_array_metadata_tag=True, is_optax_masked_node=False, unpadded_shape=array.shape, dtype=array.dtype.name)
+        (checkpoint / "metadata").mkdir()
+        storage.write_json(checkpoint / "metadata/metadata", self.metadata | {"train_state_metadata": described})
+        storage.write_json(checkpoint / _NOTE, self.note)
+        if (self.source / "train_input").exists():
+            shutil.copytree(self.source / "train_input", checkpoint / "train_input")
+        integrity.seal(checkpoint)
+
+
+def convert(
+    source: Path,
+    destination: Path,
+    *,
+    to: str | None = None,
+    heads: int | None = None,
+    join_qkv: bool | None = None,
+    notify: Callable[[str], None] = print,
+) -> Path:
+    """From a checkpoint, or a job's newest, to a new job folder. Returns the new checkpoint."""
+    source = source.resolve()
+    if not (source / "state").is_dir():
+        source = JobFolder(source.parent if source.name == "checkpoints" else source).newest_checkpoint()[1]
+    if destination.resolve().is_relative_to(source):
+        raise ValueError(f"{destination} is inside the checkpoint. Choose a new folder elsewhere.")
+    if cause := integrity.damage(source):
+        raise ValueError(f"The checkpoint {source} is damaged: {cause}.")
+    conversion = _Conversion(source, heads, join_qkv, notify)
+    if to and conversion.to_stock != (to == "stock"):
+        raise ValueError(f"{source} already has the {to} tree.")
+    with storage.new_folder(destination) as folder:
+        conversion.write(folder / "checkpoints" / source.name)
+    return destination / "checkpoints" / source.name

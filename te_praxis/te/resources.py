@@ -1,0 +1,105 @@
+"""The mesh resource, the logical axis names, and the context that carries them and FP8."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from te_praxis import fp8
+from te_praxis.fp8 import recipes
+from te_praxis.parallel import AxisRules
+from te_praxis.parallel.mesh import Axes, names
+from te_praxis.te.enums import Format, member
+
+BATCH_AXES = "nvte_batch"
+SEQLEN_AXES = "nvte_seqlen"
+SEQLEN_TP_AXES = "nvte_seqlen_tp"
+SEQLEN_CP_AXES = "nvte_seqlen_cp"
+HEAD_AXES = "nvte_head"
+HIDDEN_AXES = "nvte_hidden"
+HIDDEN_TP_AXES = "nvte_hidden_tp"
+JOINED_AXES = "nvte_joined"
+W_NO_SHARD_AXES = "nvte_w_no_shard"
+W_FSDP_AXES = "nvte_w_fsdp"
+W_TP_AXES = "nvte_w_tp"
+W_JOINED_AXES = "nvte_w_joined"
+
+# Each name's dimension in AxisRules; `_` stays whole.
+_DIMENSIONS = {
+    BATCH_AXES: "batch",
+    SEQLEN_AXES: "_",
+    SEQLEN_TP_AXES: "residual_sequence",
+    SEQLEN_CP_AXES: "sequence",
+    HEAD_AXES: "heads",
+    HIDDEN_AXES: "_",
+    HIDDEN_TP_AXES: "mlp",
+    JOINED_AXES: "_",
+    W_NO_SHARD_AXES: "_",
+    W_FSDP_AXES: "embed",
+    W_TP_AXES: "mlp",
+    W_JOINED_AXES: "_",
+}
+
+type LogicalRules = Sequence[tuple[str, Axes]]
+
+
+@dataclasses.dataclass
+class MeshResource:
+    """The mesh axes for data, tensor, fully sharded, pipeline and context parallelism."""
+
+    dp_resource: str | None = None
+    tp_resource: str | None = None
+    fsdp_resource: str | None = None
+    pp_resource: str | None = None
+    cp_resource: str | None = None
+
+    def axis_rules(self) -> AxisRules:
+        tensor = self.tp_resource
+        return AxisRules(
+            batch=tuple(dict.fromkeys(filter(None, (self.dp_resource, self.fsdp_resource)))),
+            sequence=self.cp_resource,
+            residual_sequence=tensor or (),
+            embed=self.fsdp_resource,
+            heads=tensor,
+            mlp=tensor,
+            stage=self.pp_resource,
+        )
+
+
+def DelayedScaling(*, fp8_format: Format | str = Format.HYBRID, **fields: Any) -> fp8.DelayedScaling:
+    """`te_praxis.fp8.DelayedScaling`, with the format under Transformer Engine's name for it."""
+    return fp8.DelayedScaling(format=member(Format, "fp8_format", fp8_format).value, **fields)
+
+
+_CURRENT: contextvars.ContextVar[tuple[MeshResource, fp8.Recipe | None] | None] = contextvars.ContextVar("autocast", default=None)
+
+
+def current() -> tuple[MeshResource, fp8.Recipe | None]:
+    return _CURRENT.get() or (MeshResource(), None)
+
+
+@contextlib.contextmanager
+def fp8_autocast(enabled: bool = False, fp8_recipe: Any = None, mesh_resource: MeshResource | None = None) -> Iterator[None]:
+    """Templates that are initialised or traced within this use its mesh resource and its recipe."""
+    recipe = recipes.resolve(fp8_recipe or "delayed") if enabled else None
+    token = _CURRENT.set((mesh_resource or current()[0], recipe))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def default_rules() -> dict[str, Any]:
+    mapping = current()[0].axis_rules().mapping(" ".join(_DIMENSIONS.values()))
+    return dict(zip(_DIMENSIONS, mapping, strict=True))
+
+
+def extend_logical_axis_rules(rules: LogicalRules) -> LogicalRules:
+    """`rules`, and then those that the current mesh resource gives to the `nvte_` names."""
+    defaults = default_rules()
+    for name, axes in rules:
+        if name in defaults and names(axes) != names(defaults[name]):
+            raise ValueError(f"The rule for {name} gives {axes!r}, but the mesh resource gives {defaults[name]!r}.")
+    given = {name for name, _ in rules}
+    return (*map(tuple, rules), *(rule for rule in defaults.items() if rule[0] not in given))  # type: ignore[arg-type]
