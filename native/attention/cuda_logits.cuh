@@ -102,27 +102,27 @@ class Logits {
       const float to_exponent = 2 * kLog2E * Reciprocal(a_.cap);
       values.Each([&](float& x, int, int) { x = Capped(x, a_.cap, to_exponent); });
     }
-    if (place.partial) {
-      const Origin origin = OriginOf(place);
-      values.Each([&](float& x, int r, int c) {
-        Tag row = RowTag(origin, r), column = ColumnTag(origin, c);
-        if (!(kKeyRows ? Sees(column, row) : Sees(row, column))) x = -kInfinity;
+    if (!place.partial && !a_.mask.data) return;
+    const Origin origin = OriginOf(place);
+    uint64_t shown = Where(origin, [](Tag query, Tag key, int, int) { return Sees(query, key); });
+    if (a_.mask.data) {
+      const uint8_t* mask = a_.mask.Matrix(origin.head.example, origin.head.index);
+      shown &= Where(origin, [&](Tag, Tag, int query, int key) {
+        return query < a_.queries && key < a_.keys && mask[query * a_.mask.row_stride() + key];
       });
     }
-    if (a_.mask.data) {
-      EachStored(values, place, a_.mask, [](float& x, uint8_t shown) { x = shown ? x : -kInfinity; });
-    }
+    values.Each([&](float& x, int r, int c) { x = Bit(shown, r, c) ? x : -kInfinity; });
   }
 
-  // Calls visit(value, factor) with what dropout multiplies each probability by.
+  // Calls visit(value, row, column, factor) with what dropout multiplies each probability by.
   template <class Visit>
   TE_PRAXIS_DEVICE void EachKept(Values& values, Place place, Visit visit) const {
     const Origin origin = OriginOf(place);
     const uint32_t* seeds = a_.seeds + 2 * origin.head.flat(a_);
-    values.Each([&](float& x, int r, int c) {
-      uint32_t noise = Noise(seeds[kKeyRows], RowTag(origin, r).index) + Noise(seeds[!kKeyRows], ColumnTag(origin, c).index);
-      visit(x, r, c, Scramble(noise) >= a_.drop_below ? a_.kept_scale : 0.f);
+    const uint64_t kept = Where(origin, [&](Tag query, Tag key, int, int) {
+      return Scramble(Noise(seeds[0], query.index) + Noise(seeds[1], key.index)) >= a_.drop_below;
     });
+    values.Each([&](float& x, int r, int c) { visit(x, r, c, Bit(kept, r, c) ? a_.kept_scale : 0.f); });
   }
 
   // Calls visit(value, element) for the pairs that a [queries, keys] array holds.
@@ -161,8 +161,28 @@ class Logits {
   TE_PRAXIS_DEVICE Tag TagOf(int example, int token) const {
     return kKey ? a_.KeyTag(example, token) : a_.QueryTag(example, token);
   }
-  TE_PRAXIS_DEVICE Tag RowTag(Origin o, int r) const { return TagOf<kKeyRows>(o.head.example, o.Row(r)); }
-  TE_PRAXIS_DEVICE Tag ColumnTag(Origin o, int c) const { return TagOf<!kKeyRows>(o.head.example, o.Column(c)); }
+
+  // A bit for each of this lane's logits: test(query's tag, key's tag, query, key). Unrolled, the
+  // loop would hold all its tags in registers at once.
+  template <class Test>
+  TE_PRAXIS_DEVICE uint64_t Where(Origin o, Test test) const {
+    Tag rows[Values::kOwnRows];
+#pragma unroll
+    for (int r = 0; r < Values::kOwnRows; ++r) rows[r] = TagOf<kKeyRows>(o.head.example, o.Row(r));
+    uint64_t bits = 0;
+#pragma unroll 1
+    for (int c = 0; c < Values::kOwnColumns; ++c) {
+      const Tag column = TagOf<!kKeyRows>(o.head.example, o.Column(c));
+      uint32_t own = 0;
+#pragma unroll
+      for (int r = 0; r < Values::kOwnRows; ++r) {
+        own |= (kKeyRows ? test(column, rows[r], o.Column(c), o.Row(r)) : test(rows[r], column, o.Row(r), o.Column(c))) << r;
+      }
+      bits |= uint64_t{own} << c * Values::kOwnRows;
+    }
+    return bits;
+  }
+  TE_PRAXIS_DEVICE static bool Bit(uint64_t bits, int r, int c) { return bits >> (c * Values::kOwnRows + r) & 1; }
 
   TE_PRAXIS_DEVICE void Judge(int tile, int columns) {
     const Workspace& w = workspace_;

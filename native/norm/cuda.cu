@@ -25,7 +25,7 @@ TE_PRAXIS_DEVICE float ReadMean(const NormArgs& a, RowPasses<kType, kElements> r
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxTeam) NormForwardKernel(NormArgs a, bool aligned) {
+__global__ void __launch_bounds__(kMaxTeam, 1) NormForwardKernel(NormArgs a, bool aligned) {
   constexpr int kN = kPack<kType>;
   const int64_t index = TeamIndex(), start = index * a.width, weights = index / a.rows * a.width;
   const RowPasses<kType, kForwardElements> row{index < a.groups * a.rows && !a.cast.idle(index / a.rows) ? int(a.width) : 0};
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMaxTeam) NormForwardKernel(NormArgs a, bool a
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, 1)
     NormBackwardKernel(NormArgs a, PartialSums sums, bool aligned) {
   constexpr int kN = kPack<kType>;
   using Row = RowPasses<kType, kBackwardElements>;

@@ -1,4 +1,7 @@
-"""Keeps gradients right inside `jax.shard_map`."""
+"""Keeps ops right inside `jax.shard_map`, and on explicit mesh axes."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -22,3 +25,14 @@ def varying_over[T](tree: T, axes: frozenset[str]) -> T:
         return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)
+
+
+def with_automatic_axes(function: Callable[..., Any], arguments: Any, specs: Callable[[jax.P], Any]) -> Any:
+    """`function(*arguments)`, for JAX code whose shardings explicit mesh axes cannot infer.
+
+    `specs` gives the results' shardings from the first argument's.
+    """
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(arguments)]
+    if not any(any(sharding.spec) for sharding in shardings):
+        return function(*arguments)
+    return jax.sharding.auto_axes(function, out_sharding=specs(shardings[0].spec))(*arguments)

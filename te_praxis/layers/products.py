@@ -79,7 +79,8 @@ class Products:
         in_fp8 = training and layer.fp8 is not None
         if (axis or in_fp8) and fallback.is_stock(layer, next(filter(None, map(_foreign, projections.values())), None)):
             axis, in_fp8 = (), False
-        ring = (axis, placement.annotated_axes(layer, inside, 1), layer.overlap, meshes.current()) if axis else ()
+        batch, context = (placement.annotated_axes(layer, inside, dim) if axis else () for dim in (0, 1))
+        ring = (axis, context, placement.dividing(batch, len(x)), layer.overlap, meshes.current()) if axis else ()
         return cls(layer, projections, ring, in_fp8)
 
     def _multiply(self, product: Any, names: Sequence[str], x: jax.Array, weights: Sequence[jax.Array], activation: Activation | None = None) -> Any:

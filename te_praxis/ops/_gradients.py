@@ -31,7 +31,12 @@ def apply(
     kernels.check_backend(backend)
     operands = {name: x for name, x in operands.items() if x is not None}
     if backend == "reference":
-        return save(kernel.reference(**operands, **options))[result]
+
+        def reference(_: jax.Array, operands: Arrays) -> jax.Array:
+            return save(kernel.reference(**operands, **options))[result]
+
+        first = next(iter(operands.values()))
+        return kernels.with_automatic_axes(reference, (first, operands), lambda spec: spec)
 
     @jax.custom_vjp
     def function(operands: Arrays) -> jax.Array:

@@ -151,6 +151,26 @@ def _zeros(theta: Arrays) -> Arrays:
     return {name: jnp.zeros_like(_checks.widened(x)) for name, x in theta.items()}
 
 
+def _in_chunks(head: _Head, most: int, x: jax.Array, theta: Arrays, labels: jax.Array, token_weights: jax.Array) -> CrossEntropy:
+    shape, chunks = labels.shape, max(1, -(-labels.size // most))
+
+    def in_chunks(array: jax.Array) -> jax.Array:
+        rest = array.shape[len(shape) :]
+        padding = [(0, -labels.size % chunks), *[(0, 0)] * len(rest)]
+        return jnp.pad(array.reshape(labels.size, *rest), padding).reshape(chunks, -(-labels.size // chunks), *rest)
+
+    arguments = (in_chunks(x), theta, in_chunks(labels), in_chunks(jnp.broadcast_to(token_weights, shape)))
+    if head.backend == "reference":
+        results = head.values(*arguments)
+    else:
+        function = jax.custom_vjp(functools.partial(_Head.values, head))
+        function.defvjp(head.forward, head.backward, symbolic_zeros=True)
+        # Every device of the vocabulary's axes has the same labels, and gets the same results.
+        everywhere = kernels.varying_axes(arguments) | set(head.axis)
+        results = function(*kernels.varying_over(arguments[:2], everywhere), *kernels.varying_over(arguments[2:], everywhere - set(head.axis)))
+    return CrossEntropy(results.loss, *(r.ravel()[: labels.size].reshape(shape) for r in results[1:]))
+
+
 def linear_cross_entropy(
     x: ArrayLike,
     weight: ArrayLike,
@@ -202,20 +222,9 @@ def linear_cross_entropy(
     )
 
     most = max(x.shape[-1], _MIN_CHUNK) if chunk is None else int(_checks.number("chunk", chunk, at_least=1))
-    chunks = max(1, -(-labels.size // most))
 
-    def in_chunks(array: jax.Array) -> jax.Array:
-        rest = array.shape[len(shape) :]
-        padding = [(0, -labels.size % chunks), *[(0, 0)] * len(rest)]
-        return jnp.pad(array.reshape(labels.size, *rest), padding).reshape(chunks, -(-labels.size // chunks), *rest)
+    def specs(of_x: jax.P) -> CrossEntropy:
+        return CrossEntropy(jax.P(), *[jax.P(*of_x[: len(shape)])] * 3)
 
-    arguments = (in_chunks(x), theta, in_chunks(labels), in_chunks(jnp.broadcast_to(token_weights, shape)))
-    if backend == "reference":
-        results = head.values(*arguments)
-    else:
-        function = jax.custom_vjp(functools.partial(_Head.values, head))
-        function.defvjp(head.forward, head.backward, symbolic_zeros=True)
-        # Every device of the vocabulary's axes has the same labels, and gets the same results.
-        everywhere = kernels.varying_axes(arguments) | set(axis)
-        results = function(*kernels.varying_over(arguments[:2], everywhere), *kernels.varying_over(arguments[2:], everywhere - set(axis)))
-    return CrossEntropy(results.loss, *(r.ravel()[: labels.size].reshape(shape) for r in results[1:]))
+    arguments = (x, theta, labels, token_weights)
+    return kernels.with_automatic_axes(functools.partial(_in_chunks, head, most), arguments, specs)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from te_praxis import kernels
 from te_praxis.kernels import Kernel
 from te_praxis.kernels.backends import Arrays
 from te_praxis.kernels.primitive import Call
@@ -32,8 +33,12 @@ DOTS = Kernel("gather_dots", _dots, "x: s h, index: t k, other: t h -> dots: t k
 
 def owners(slots: jax.Array, rows: int) -> jax.Array:
     """For each row, where it stands in the flattened `slots`, or -1."""
-    places = jnp.arange(slots.size, dtype=jnp.int32)
-    return jnp.full(rows, -1, jnp.int32).at[slots.ravel()].set(places, mode="drop", wrap_negative_indices=False)
+
+    def invert(slots: jax.Array) -> jax.Array:
+        places = jnp.arange(slots.size, dtype=jnp.int32)
+        return jnp.full(rows, -1, jnp.int32).at[slots.ravel()].set(places, mode="drop", wrap_negative_indices=False)
+
+    return kernels.with_automatic_axes(invert, (slots,), lambda _: jax.P())
 
 
 def _slots(value: ArrayLike) -> jax.Array:
@@ -70,7 +75,7 @@ def combine(rows: ArrayLike, slots: ArrayLike, gates: ArrayLike, *, backend: str
 
     def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
         owner = owners(operands["index"], len(operands["x"]))[:, None]
-        back = {"x": dy, "index": owner // slots.shape[1], "weights": operands["weights"].ravel()[owner]}
+        back = {"x": dy, "index": owner // slots.shape[1], "weights": kernels.with_automatic_axes(lambda gates: gates.ravel()[owner], (operands["weights"],), lambda _: jax.P())}
         return {"x": GATHER(back, backend=backend)["y"], "weights": DOTS({**operands, "other": dy}, backend=backend)["dots"]}
 
     operands = {"x": rows, "index": slots, "weights": _checks.widened(gates)}

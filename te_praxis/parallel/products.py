@@ -1,7 +1,7 @@
 """The two products of sequence parallelism, with their communication overlapped.
 
-Each is the other's backward pass. Both run in a `shard_map` that is manual over the tensor axis
-only, so data and FSDP axes stay with XLA. Operands in FP8 travel in FP8.
+Each is the other's backward pass. With overlap, both run in a `shard_map` that is manual over the
+tensor axis only, so data and FSDP axes stay with XLA. Operands in FP8 travel in FP8.
 """
 
 import dataclasses
@@ -30,8 +30,8 @@ class Product(Protocol):
     def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]: ...
 
 
-def _dot(a: Operand, b: Operand, axes: Any, dtype: Any = None) -> jax.Array:
-    return jnp.tensordot(unscaled(a), unscaled(b), axes, preferred_element_type=dtype).astype(dtype or a.dtype)
+def _dot(a: Operand, b: Operand, axes: Any) -> jax.Array:
+    return jnp.tensordot(unscaled(a), unscaled(b), axes).astype(a.dtype)
 
 
 def _tokens(x: Operand, start: Any, count: int) -> Operand:
@@ -42,99 +42,98 @@ def _moved(w: Operand, source: int, destination: int) -> Operand:
     return rearranged(lambda w: jnp.moveaxis(w, source, destination), w)
 
 
-def _product_step(w: Operand, tokens: int) -> tuple[Callable[..., Any], ...]:
-    """[batch, tokens, in] by [in, ...]."""
-
-    def place(whole: jax.Array | None, part: jax.Array, start: jax.Array) -> jax.Array:
-        if part.shape[1] == tokens:
-            return part
-        if whole is None:
-            whole = jnp.zeros_like(part, shape=(part.shape[0], tokens, *part.shape[2:]))
-        return lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
-
-    return lambda block, _: _dot(block, w, 1), place
+def _placed(whole: Any, part: Operand, start: jax.Array, tokens: int) -> Any:
+    """`whole` with a block of its tokens filled in. At first it is None."""
+    if whole is None:
+        whole = rearranged(lambda x: jnp.zeros_like(x, shape=(x.shape[0], tokens, *x.shape[2:])), part)
+    data = part.data if isinstance(part, Scaled) else part
+    return rearranged(lambda x: lax.dynamic_update_slice_in_dim(x, data, start, axis=1), whole)
 
 
-def _outer_step(other: Operand) -> tuple[Callable[..., Any], ...]:
-    """A weight's gradient: [batch, tokens, in] with [batch, tokens, ...], over both."""
-
-    def compute(block: Operand, start: jax.Array) -> jax.Array:
-        in_parts = block.shape[1] < other.shape[1]
-        dtype = jnp.promote_types(block.dtype, jnp.float32) if in_parts else None
-        return _dot(block, _tokens(other, start, block.shape[1]), ((0, 1), (0, 1)), dtype)
-
-    return compute, lambda total, part, _: part if total is None else total + part
+def _over_tokens(a: Operand, b: Operand) -> jax.Array:
+    """A weight's gradient. As one product, it crosses the data axis once."""
+    return _dot(a, b, ((0, 1), (0, 1)))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ring:
-    """With no `axis`, the products are ordinary ones, which XLA partitions."""
+class Layout:
+    """The mesh axes around a product. With no `axis` it is an ordinary one, which XLA partitions.
+
+    Attributes:
+      axis: split tokens between pairs of products, and features inside a pair.
+      context: split tokens throughout.
+      batch: split examples. Only the products without overlap need to know them.
+    """
 
     axis: tuple[str, ...] = ()
     context: tuple[str, ...] = ()
+    batch: tuple[str, ...] = ()
     overlap: bool = False
     mesh: AnyMesh | None = None
 
-    def _gathered(self, x: Operand, *steps: Any) -> list[Any]:
-        """Shows each step every device's block of tokens, and returns the steps' final states.
+    def _passed_on(self, x: Operand) -> Operand:
+        return rearranged(lambda x: meshes.next_in_ring(x, self.axis), x)
 
-        A step is a pair: `compute(block, start)`, and `merge(state, computed, start)`, whose first
-        state is None. `start` is the block's first token.
-        """
-        axis = self.axis
-        if not (axis and self.overlap):
-            whole = rearranged(lambda x: lax.all_gather(x, axis, axis=1, tiled=True), x) if axis else x
-            return [merge(None, compute(whole, 0), 0) for compute, merge in steps]
-        count, states = lax.axis_size(axis), [None] * len(steps)
+    def _start(self, hop: int, size: int) -> jax.Array:
+        """The first token of the block that has come `hop` steps round the ring."""
+        return (lax.axis_index(self.axis) - hop) % self._size() * size
+
+    def _gathered(self, x: Operand, ws: _Operands) -> tuple[Operand, _Arrays]:
+        """Every device's tokens of x [batch, tokens, in], and their products with each [in, ...]."""
+        if not (self.axis and self.overlap):
+            whole = rearranged(lambda x: lax.all_gather(x, self.axis, axis=1, tiled=True), x) if self.axis else x
+            return whole, tuple(_dot(whole, w, 1) for w in ws)
+        count, size = self._size(), x.shape[1]
+        wholes: list[Any] = [None] * (1 + len(ws))
         for hop in range(count):
-            start = (lax.axis_index(axis) - hop) % count * x.shape[1]
-            computed = [compute(x, start) for compute, _ in steps]
+            block, products = x, [_dot(x, w, 1) for w in ws]
             if hop + 1 < count:
-                arriving = rearranged(lambda x: meshes.next_in_ring(x, axis), x)
                 # Without the barrier XLA merges the products, which share a weight, into one that
                 # waits for every block.
-                computed, x = lax.optimization_barrier((computed, arriving))
-            states = [
-                merge(state, part, start)
-                for (_, merge), state, part in zip(steps, states, computed, strict=True)
-            ]
-        return states
+                products, x = lax.optimization_barrier((products, self._passed_on(x)))
+            wholes = [_placed(whole, part, self._start(hop, size), count * size) for whole, part in zip(wholes, [block, *products], strict=True)]
+        return wholes[0], tuple(wholes[1:])
 
-    def _scattered(self, xs: _Operands, ws: _Operands) -> jax.Array:
-        """This device's tokens of the sum, over pairs and devices, of x [batch, tokens, ...] by w."""
+    def _scattered(self, xs: _Operands, ws: _Operands, other: Any = None) -> tuple[jax.Array, Any]:
+        """This device's tokens of the sum, over pairs and devices, of x [batch, tokens, ...] by w.
+
+        Also every device's tokens of `other`, which travels during the same products.
+        """
 
         def product(xs: _Operands) -> jax.Array:
             return functools.reduce(jnp.add, (_dot(x, w, x.ndim - 2) for x, w in zip(xs, ws, strict=True)))
 
-        axis = self.axis
-        if not axis:
-            return product(xs)
-        if not self.overlap:
-            return lax.psum_scatter(product(xs), axis, scatter_dimension=1, tiled=True)
-        count = lax.axis_size(axis)
-        size, total = xs[0].shape[1] // count, None
+        if not (self.axis and self.overlap):
+            y = lax.psum_scatter(product(xs), self.axis, scatter_dimension=1, tiled=True) if self.axis else product(xs)
+            return y, None if other is None else self._gathered(other, ())[0]
+        count = self._size()
+        size, total, whole = xs[0].shape[1] // count, None, None
         for hop in range(count):
-            start = (lax.axis_index(axis) - 1 - hop) % count * size
-            part = product([_tokens(x, start, size) for x in xs])
-            arrived = None if total is None else meshes.next_in_ring(total, axis)
+            part = product([_tokens(x, self._start(hop + 1, size), size) for x in xs])
+            arrived = None if total is None else self._passed_on(total)
+            other = other if other is None or hop == 0 else self._passed_on(other)
             # Passing xs through makes each product wait for the last, so XLA cannot merge them.
-            part, arrived, xs = lax.optimization_barrier((part, arrived, xs))
+            part, arrived, other, xs = lax.optimization_barrier((part, arrived, other, xs))
             total = part if arrived is None else part + arrived
+            whole = None if other is None else _placed(whole, other, self._start(hop, size), count * size)
         assert total is not None
-        return total
+        return total, whole
 
-    def _whole_gradient(self, dw: jax.Array, like: Operand) -> jax.Array:
-        return (lax.psum(dw, self.context) if self.context else dw).astype(like.dtype)
+    def _manual_batch(self) -> tuple[str, ...]:
+        return () if self.overlap else self.batch
+
+    def _whole_gradient(self, dw: jax.Array) -> jax.Array:
+        return lax.psum(dw, (*self._manual_batch(), *self.context))
 
     def _size(self) -> int:
         return meshes.size(self.mesh, self.axis) if self.mesh else 1
 
     def _between(self) -> P:
         """Activations between one pair of products and the next."""
-        return P(None, (*self.context, *self.axis) or None)
+        return P(self._manual_batch() or None, (*self.context, *self.axis) or None)
 
     def _inside(self) -> P:
-        return P(None, self.context or None, self.axis or None)
+        return P(self._manual_batch() or None, self.context or None, self.axis or None)
 
     def _manual(self, function: Callable[..., Any], results: Any, *arguments: tuple[Any, P]) -> Any:
         def with_unit(x: Operand, spec: P) -> Any:
@@ -145,7 +144,9 @@ class _Ring:
                 jax.tree.map(functools.partial(with_unit, spec=spec), tree, is_leaf=lambda x: isinstance(x, Scaled))
                 for tree, spec in arguments
             )
-            function = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=results, axis_names={*self.axis, *self.context})
+            # Around an all-gather or a reduce-scatter, XLA would gather the automatic axes too.
+            manual = {*self.axis, *self.context} if self.overlap else set()
+            function = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=results, axis_names=manual)
         return function(*(tree for tree, _ in arguments))
 
     def _check(self, what: str, features: int, tokens: int) -> None:
@@ -155,7 +156,7 @@ class _Ring:
 
 
 @jax.tree_util.register_static
-class Column(_Ring):
+class Column(Layout):
     """See `all_gather_matmul`."""
 
     def forward(self, x: Operand, ws: _Operands) -> _Arrays:
@@ -163,32 +164,31 @@ class Column(_Ring):
             self._check("The number of heads or hidden features", w.shape[1], x.shape[1])
 
         def local(x: Operand, ws: _Operands) -> _Arrays:
-            return tuple(self._gathered(x, *(_product_step(w, x.shape[1] * self._size()) for w in ws)))
+            return self._gathered(x, ws)[1]
 
         return self._manual(local, self._inside(), (x, self._between()), (ws, P(None, self.axis or None)))
 
     def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
         def local(x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
-            dx = self._scattered(dys, [_moved(w, 0, -1) for w in ws])
-            dws = self._gathered(x, *map(_outer_step, dys))  # x is gathered again, and not kept whole
-            return dx, tuple(self._whole_gradient(dw, x) for dw in dws)
+            dx, whole = self._scattered(dys, [_moved(w, 0, -1) for w in ws], x)  # x was not kept whole
+            return dx, tuple(self._whole_gradient(_over_tokens(whole, dy)) for dy in dys)
 
         specs = self._between(), P(None, self.axis or None)
         return self._manual(local, specs, (x, specs[0]), (ws, specs[1]), (dys, self._inside()))
 
 
 @jax.tree_util.register_static
-class Row(_Ring):
+class Row(Layout):
     """See `matmul_reduce_scatter`. It takes one weight."""
 
     def forward(self, x: Operand, ws: _Operands) -> _Arrays:
         self._check("The number of heads or hidden features", x.shape[2], x.shape[1])
-        return (self._manual(self._scattered, self._between(), ([x], self._inside()), (ws, P(self.axis or None))),)
+        return (self._manual(lambda xs, ws: self._scattered(xs, ws)[0], self._between(), ([x], self._inside()), (ws, P(self.axis or None))),)
 
     def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
         def local(x: Operand, w: Operand, dy: Operand) -> tuple[jax.Array, _Arrays]:
-            dx, dw = self._gathered(dy, _product_step(_moved(w, -1, 0), x.shape[1]), _outer_step(x))
-            return dx, (self._whole_gradient(jnp.moveaxis(dw, 0, -1), w),)
+            whole, (dx,) = self._gathered(dy, [_moved(w, -1, 0)])
+            return dx, (self._whole_gradient(_over_tokens(x, whole)),)
 
         specs = self._inside(), P(self.axis or None)
         return self._manual(local, specs, (x, specs[0]), (ws[0], specs[1]), (dys[0], self._between()))
@@ -217,6 +217,7 @@ def all_gather_matmul[Weights](
     *,
     axis_name: Axes,
     context_axis_name: Axes = None,
+    batch_axis_name: Axes = None,
     mesh: AnyMesh | None = None,
     overlap: bool = True,
 ) -> Weights:
@@ -227,6 +228,8 @@ def all_gather_matmul[Weights](
       weights: an [in, out, ...] array with `out` split over `axis_name`, or a pytree of them,
         which share one gather.
       context_axis_name: mesh axes that split the tokens further, and go on doing so.
+      batch_axis_name: those that split the batch. Without overlap they must be given, or else
+        every device gets the whole batch.
       mesh: by default the current one.
       overlap: pass blocks round a ring while multiplying, and not all-gather first.
 
@@ -240,7 +243,7 @@ def all_gather_matmul[Weights](
                 "x and a weight must be [batch, tokens, in] and [in, out, ...], "
                 f"but are {list(x.shape)} and {list(w.shape)}."
             )
-    product = Column(*map(meshes.names, (axis_name, context_axis_name)), overlap, meshes.resolve(mesh))
+    product = Column(*map(meshes.names, (axis_name, context_axis_name, batch_axis_name)), overlap, meshes.resolve(mesh))
     return jax.tree.unflatten(structure, multiply(product, x, ws))
 
 
@@ -250,6 +253,7 @@ def matmul_reduce_scatter(
     *,
     axis_name: Axes,
     context_axis_name: Axes = None,
+    batch_axis_name: Axes = None,
     mesh: AnyMesh | None = None,
     overlap: bool = True,
 ) -> jax.Array:
@@ -267,5 +271,5 @@ def matmul_reduce_scatter(
             "x and weight must be [batch, tokens, in, ...] and [in, ..., out], "
             f"but are {list(x.shape)} and {list(weight.shape)}."
         )
-    product = Row(*map(meshes.names, (axis_name, context_axis_name)), overlap, meshes.resolve(mesh))
+    product = Row(*map(meshes.names, (axis_name, context_axis_name, batch_axis_name)), overlap, meshes.resolve(mesh))
     return multiply(product, x, [weight])[0]

@@ -16,7 +16,7 @@ from te_praxis import ops
 from te_praxis.compat.fp8_state import CHILD_NAME
 from te_praxis.fp8 import scaling
 from te_praxis.fp8.products import Fp8, States
-from te_praxis.layers import fp8_state
+from te_praxis.layers import fp8_state, placement
 from te_praxis.parallel import mesh as meshes
 from te_praxis.parallel.products import Column, Row, multiply
 from te_praxis.te import resources
@@ -86,7 +86,7 @@ class Dense:
         recipe = resources.current()[1]
         if not axis and recipe is None:
             return jnp.tensordot(x, kernel, 1)
-        ring = (axis, (), False, meshes.current()) if axis else ()
+        ring = (axis, (), placement.dividing(site.split(resources.BATCH_AXES), len(x)), False, meshes.current()) if axis else ()
         product = Row(*ring) if self.sequence_parallel == "row" else Column(*ring)
         operands = x if x.ndim == 3 else x.reshape(1, -1, x.shape[-1]), [jnp.moveaxis(kernel, -1, 1)]
         if recipe is None:

@@ -28,3 +28,11 @@ def backend(request, tmp_path):
 @pytest.fixture(params=[jnp.float32, jnp.bfloat16, jnp.float16], ids=lambda d: d.dtype.name)
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=NATIVE)
+def native_backend(request):
+    """With no replay, for calls that are meant to fail."""
+    if request.param == "emulated":
+        emulator.install()
+    return request.param

@@ -1,0 +1,59 @@
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from te_praxis import ops
+from tests.ops.harness import check, normal
+
+SLOTS = np.random.default_rng(0).permutation(57).reshape(19, 3)
+SLOTS[[2, 5, 5, 5], [1, 0, 1, 2]] = -1
+ONE_HOT = (SLOTS[..., None] == np.arange(57)).astype(np.float64)  # [tokens, choices, rows]
+
+
+@pytest.mark.parametrize("width", [13, 600])
+def test_dispatch(backend, dtype, width):
+    def oracle(x):
+        return np.einsum("tkr,td->rd", ONE_HOT, x), lambda dy: {"x": np.einsum("tkr,rd->td", ONE_HOT, dy)}
+
+    check(backend, partial(ops.dispatch, slots=SLOTS, backend=backend), oracle, {"x": normal(0, 19, width, dtype=dtype)}, ["gather_rows"])
+
+
+@pytest.mark.parametrize("width", [13, 600])
+def test_combine(backend, dtype, width):
+    def oracle(rows, gates):
+        def pull_back(dy):
+            return {"rows": np.einsum("tkr,tk,td->rd", ONE_HOT, gates, dy), "gates": np.einsum("tkr,rd,td->tk", ONE_HOT, rows, dy)}
+
+        return np.einsum("tkr,tk,rd->td", ONE_HOT, gates, rows), pull_back
+
+    arrays = {"rows": normal(0, 57, width, dtype=dtype), "gates": normal(1, 19, 3)}
+    check(backend, partial(ops.combine, slots=SLOTS, backend=backend), oracle, arrays, ["gather_rows", "gather_dots"])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "inputs", "outputs", "dtype"),
+    [
+        ([5, 0, 30, 1], 41, 13, 27, None),
+        ([0, 0, 290], 290, 136, 24, jnp.bfloat16),
+        ([9, 20], 29, 272, 392, None),
+        ([0, 0], 7, 8, 8, None),
+        ([-3, 4, 99], 11, 8, 16, None),
+    ],
+    ids=["odd", "one_expert_has_all", "wide", "no_tokens", "sizes_out_of_range"],
+)
+def test_grouped_matmul(backend, sizes, rows, inputs, outputs, dtype):
+    dtype = dtype or (jnp.float16 if backend in ("cuda", "emulated") else jnp.float32)
+    owner = np.append(np.repeat(np.arange(len(sizes)), np.maximum(sizes, 0)), [-1] * rows)[:rows]
+    own = [(owner == expert)[:, None] for expert in range(len(sizes))]
+
+    def oracle(x, weights):
+        def pull_back(dy):
+            return {"x": sum(dy * o @ w.T for o, w in zip(own, weights, strict=True)), "weights": np.stack([(x * o).T @ dy for o in own])}
+
+        return sum(x * o @ w for o, w in zip(own, weights, strict=True)), pull_back
+
+    arrays = {"x": normal(0, rows, inputs, dtype=dtype), "weights": normal(1, len(sizes), inputs, outputs, dtype=dtype)}
+    kernels = ["grouped_product", "grouped_transposed_product", "grouped_outer"]
+    check(backend, partial(ops.grouped_matmul, sizes=np.array(sizes), backend=backend), oracle, arrays, kernels)
