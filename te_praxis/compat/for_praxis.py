@@ -1,5 +1,6 @@
 """Patches for Praxis."""
 
+import contextvars
 import functools
 import inspect
 import types
@@ -76,3 +77,36 @@ def shard_in_custom_device_order(module: Any) -> None:
         return jax.tree.map(lambda x: reorderer(tuple(order), x.sharding)(x), placed)
 
     module.BaseInput.reshard_for_spmd = reshard_for_spmd
+
+
+@after_import("praxis.decoder_utils")
+def accept_newshape(module: Any) -> None:
+    """Beam search passes `newshape` to `jnp.reshape`, which now calls it `shape`."""
+    jnp = module.jnp
+    if "newshape" not in inspect.signature(jnp.reshape).parameters:
+        module.jnp = types.ModuleType(jnp.__name__)
+        vars(module.jnp).update(vars(jnp), reshape=lambda x, newshape: jnp.reshape(x, newshape))
+
+
+@after_import("praxis.layers.pipeline")
+def keep_summaries_of_scanned_stages_stacked(module: Any) -> None:
+    """A scan makes a list of each summary, on which the pipeline's own unpacking then fails."""
+    from praxis import flax_utils
+
+    in_pipeline = contextvars.ContextVar("in_pipeline", default=False)
+    call = module.LayerwiseShardablePipelined.__call__
+
+    @functools.wraps(call)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        token = in_pipeline.set(True)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            in_pipeline.reset(token)
+
+    def outside_pipelines(function: Any) -> Any:
+        return lambda tree, unpack_summaries, x_times: function(tree, unpack_summaries and not in_pipeline.get(), x_times)
+
+    module.LayerwiseShardablePipelined.__call__ = marked
+    flax_utils.maybe_unpack_summary = outside_pipelines(flax_utils.maybe_unpack_summary)
+    flax_utils.maybe_repack_summary = outside_pipelines(flax_utils.maybe_repack_summary)

@@ -47,9 +47,10 @@ _DIMENSIONS: dict[type, tuple[dict[str, str], dict[str, str]]] = {
             **{"egcm": "expert _ _ _", "gecm": "expert _ _ _", "egch": "expert _ _ mlp"},
         },
     ),
-    stock.Embedding: ({"wt": "vocab embed"}, _LOOKUP),
     stock.TrainablePositionalEmbedding: ({"wt": "_ embed"}, _LOOKUP),
     stock.FullSoftmax: ({"wt": "embed vocab"}, {"out": _LOGITS}),
+    # After the softmax, which is read first: stock annotates this table as if it were transposed.
+    stock.Embedding: ({"wt": "vocab embed"}, _LOOKUP),
     stock.SharedEmbeddingSoftmax: ({}, _LOOKUP),
     stock.GShardSharedEmbeddingSoftmax: ({"wt": "vocab embed"}, {"out": _LOGITS, **_LOOKUP}),
     stock.PipelinedTransformer: ({"stages": "stage"}, {"final_out": _RESIDUAL}),

@@ -1,6 +1,7 @@
 """Runs a Praxis config, and holds its accelerated form to the stock one."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from praxis import base_layer
 import te_praxis
 from te_praxis.experiments import workloads
 from te_praxis.job.experiment import extend
+from te_praxis.parallel import mesh as meshes
 from tests.ops.harness import assert_close, float64, native_calls
 
 MUTABLE = [base_layer.AUX_LOSS, base_layer.SUMMARIES, base_layer.NON_TRAINABLE]
@@ -35,6 +37,12 @@ def first_leaf(outputs):
     return jax.tree.leaves(outputs)[0]
 
 
+def _placed(mesh, x, spec):
+    """A dimension that its axes do not divide stays whole. Paxml would pad it."""
+    even = [axes if size % meshes.size(mesh, axes) == 0 else None for size, axes in zip(x.shape, spec, strict=False)]
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*even)))
+
+
 def step(config, variables, *args, pick=first_leaf, mesh=None, do_eval=False, **kwargs):
     """The compiled step, and its results: the picked output, the aux losses and the gradients."""
     layer = base_layer.instantiate(config)
@@ -51,7 +59,7 @@ def step(config, variables, *args, pick=first_leaf, mesh=None, do_eval=False, **
             with context():
                 hparams = layer.abstract_init_with_metadata(*args, **kwargs)
             specs = base_layer.var_partition_specs(hparams, config.ici_mesh_shape, config.mesh_axis_names)
-            variables = jax.tree.map(lambda x, spec: jax.device_put(x, jax.NamedSharding(mesh, spec)), variables, specs)
+            variables = jax.tree.map(functools.partial(_placed, mesh), variables, specs)
         compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(variables).compile()
         gradients, values = compiled(variables)
     return compiled, jax.device_get((values, gradients))

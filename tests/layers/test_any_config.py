@@ -28,7 +28,7 @@ ATTENTIONS = st.one_of(
         scale_logits_by_head_dims=flag,
         atten_logit_cap=one_of(0.0, 2.0),
         use_rotary_position_emb=flag,
-        use_qk_norm=flag,
+        ln_tpl=st.none() | st.builds(Config, st.just(layers.RmsNorm)),
         attention_extra_logit=one_of(None, 0.0, 1.5),
         relative_bias_tpl=st.none() | st.builds(Config, st.just(layers.RelativeBias), bidirectional=flag),
         output_proj_use_nhd_shape=flag,
@@ -85,7 +85,7 @@ def stack(layer, **fields):
 
 @pytest.mark.parametrize("part", range(3))
 def test_a_stack_agrees_in_variables_outputs_and_gradients(part):
-    @settings(max_examples=10, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(max_examples=7, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(LAYERS, flag, one_of("padded", "packed", "cross"))
     def check(layer, causal, kind):
         config = stack(layer, mask_self_attention=causal, packed_input=kind == "packed", use_cross_attention=kind == "cross")

@@ -1,0 +1,74 @@
+import jax.numpy as jnp
+import pytest
+from paxml import parameterized_experiment
+from praxis import layers, pax_fiddle
+
+from te_praxis import cli
+from te_praxis.cli import _arguments
+from te_praxis.experiments import workloads
+from te_praxis.job import experiment
+from te_praxis.layers import templates
+from tests.jobs.runner import WORKLOADS
+
+TINY = f"--exp={WORKLOADS}.TinyGpt"
+
+
+def build(*flags):
+    arguments, arguments.others = cli._parser().parse_known_args(["train", *flags])
+    return experiment.build(_arguments.recipe(arguments)[0], _arguments.options(arguments))
+
+
+def first(task, cls):
+    return templates.of_class(task, cls)[0]
+
+
+def test_short_and_long_paths_beside_exp():
+    built = build(
+        TINY,
+        "--fdl.NUM_LAYERS=3",
+        "--fdl.FPROP_DTYPE=bfloat16",
+        "--fdl.CHECKPOINT_POLICY=save_context",
+        "--fdl.attention.atten_logit_cap=7.5",
+        "--fdl.attention.backend=reference",
+        "--fdl.mlp.activation_tpl=praxis.layers.SiLU",
+        "--fdl_set=task.model.lm_tpl.softmax_tpl.z_loss_weight=1e-4",
+        "--fdl.dataset.documents=5",
+        "--fp8=delayed",
+        "--fdl.fp8.margin=2",
+        "--rules=tp",
+        "--fdl.rules.embed=None",
+    )
+    task = built.task()
+    scan, attention, mlp = (first(task, c) for c in (layers.StackedTransformerRepeated, layers.DotProductAttention, layers.TransformerFeedForward))
+    assert (scan.x_times, scan.checkpoint_policy, task.model.fprop_dtype) == (3, layers.AutodiffCheckpointType.SAVE_CONTEXT, jnp.bfloat16)
+    assert (attention.atten_logit_cap, attention.backend, mlp.backend, mlp.activation_tpl.cls) == (7.5, "reference", "auto", layers.SiLU)
+    assert task.model.lm_tpl.softmax_tpl.z_loss_weight == 1e-4 and built.train_datasets()[0].documents == 5
+    assert mlp.fp8.margin == 2 and mlp.weight_split_dims_mapping.ffn0 == [None, "mdl"]
+
+
+def parameterized():
+    tiny = workloads.TinyGpt()
+    return pax_fiddle.Config(parameterized_experiment.ParameterizedExperiment, task=tiny.task(), train_datasets=tiny.datasets())
+
+
+def test_paxmls_fiddle_flags():
+    built = build(f"--fdl_config={__name__}.parameterized", "--fdl.train_datasets[0].documents=2", "--fdl.task.train.num_train_steps=9", "--fdl.norm.epsilon=0.1")
+    assert (built.train_datasets()[0].documents, built.task().train.num_train_steps) == (2, 9)
+    assert first(built.task(), layers.LayerNorm).epsilon == 0.1
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--fdl.NUM_LAYER=3", "Did you mean NUM_LAYERS"),
+        ("--fdl.atention.use_bias=True", "Did you mean attention"),
+        ("--fdl.task.model.lm.vocab_size=9", "Did you mean lm_tpl"),
+        ("--fdl.attention.num_heads=2", r"Set --fdl\.stack\.num_heads instead"),
+        ("--fdl.NUM_LAYERS=__import__('os')", "Write a Python literal"),
+        ("--fdl.fp8.margin=1", "FP8 is off"),
+        ("--fdl.attention.use_bias", "must have the form"),
+    ],
+)
+def test_a_path_that_would_do_nothing_is_an_error(flag, message):
+    with pytest.raises(ValueError, match=message):
+        build(TINY, flag).task()
