@@ -7,6 +7,7 @@ crosses the end of one goes on in the next. Every token is a label exactly once.
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import grain
 import numpy as np
@@ -68,6 +69,11 @@ def batches(
 
     Each epoch has its own order, which depends on the seed alone.
     """
-    order = grain.MapDataset.source(rows).shuffle(seed).repeat()[position:]
-    own = order.batch(batch_size)[host::hosts]
+    order = grain.MapDataset.source(rows).shuffle(seed).repeat()
+
+    def batch(first: int) -> Batch:
+        own: list[Any] = [order[first + i] for i in range(batch_size)]
+        return {name: np.stack([row[name] for row in own]) for name in own[0]}
+
+    own = grain.MapDataset.range(position + host * batch_size, 2**62, hosts * batch_size).map(batch)
     return iter(own.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

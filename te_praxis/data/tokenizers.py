@@ -87,10 +87,9 @@ class _HuggingFace(Tokenizer):
             if path.with_name(name).exists():
                 self.files[name] = path.with_name(name).read_bytes()
                 settings |= json.loads(self.files[name])
-        self._model = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
-        # A saved tokenizer may be set to cut long texts short.
-        self._model.no_truncation()
-        self._model.no_padding()
+        editable = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
+        editable.truncation = editable.padding = None  # it may have been saved with either
+        self._model = editable.compile()
         self.size = max(self._model.get_vocab().values()) + 1
         if (end := self._first_id(settings.get("eos_token"), *_USUAL_ENDS)) is None:
             raise ValueError("it has no end token. Name an eos_token in tokenizer_config.json")
@@ -103,16 +102,15 @@ class _HuggingFace(Tokenizer):
         return next((i for i in ids if i is not None), None)
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
-        self._model.encode_special_tokens = True
-        return [e.ids for e in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        options = {"add_special_tokens": False, "encode_special_tokens": True}
+        return [encoding.ids for encoding in self._model.encode_batch(list(texts), **options)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(ids)
 
     def encode_prompt(self, text: str) -> list[int]:
         """As `transformers` does, so that a prompt can use a chat format's special tokens."""
-        self._model.encode_special_tokens = False
-        return self._model.encode(text).ids or [self.start]
+        return list(self._model.encode(text).ids) or [self.start]
 
 
 def is_hub_name(name: str) -> bool:

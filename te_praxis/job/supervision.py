@@ -5,7 +5,7 @@ import errno
 import math
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,10 +22,13 @@ _MAX_FAILURES_IN_A_ROW = 10
 
 
 class Supervisor:
-    """The state of one job. `executor` gives Paxml's executor the proxies below."""
+    """The state of one job. `executor` gives Paxml's executor the proxies below.
 
-    def __init__(self, folder: JobFolder, console: Console) -> None:
-        self.folder, self.console = folder, console
+    `record` is called once the model is known to fit the folder's checkpoint.
+    """
+
+    def __init__(self, folder: JobFolder, console: Console, record: Callable[[], None]) -> None:
+        self.folder, self.console, self.record = folder, console, record
         self.progress = Progress(console, folder.metrics if jax.process_index() == 0 else None)
         self.signal: int | None = None
         self.stopping = False
@@ -98,6 +101,8 @@ class _Executor(_Proxy):
         )
 
     def start(self) -> None:
+        if jax.process_index() == 0:
+            self._job.record()
         with self._job.handling_signals():
             self._inner.start()
 

@@ -116,8 +116,8 @@ def _prepare_text(experiment: Any, tokenizer: tokenizers.Tokenizer, console: Con
     return bool(held_out)
 
 
-def _set_up(job: Job, console: Console) -> Any:
-    """Everything that can refuse a job comes before anything that changes its folder."""
+def _set_up(job: Job, console: Console) -> tuple[Any, Supervisor]:
+    """Everything that can refuse a job comes before anything that changes its checkpoints."""
     flags = paxml_main.FLAGS
     experiment = experiments.build(job.recipe, job.options, job.overrides, job.folder)
     task, dataset = experiment.task(), next(iter(experiment.train_datasets()), None)
@@ -139,9 +139,8 @@ def _set_up(job: Job, console: Console) -> Any:
     if jax.process_index() == 0 and flags.mode == "train":
         for message in integrity.set_aside_damaged(job.folder):
             console.say(message)
-        job.folder.write(record, tokenizer.files if tokenizer else {})
     py_utils.sync_global_devices("te_praxis: ready")
-    return experiment
+    return experiment, Supervisor(job.folder, console, lambda: job.folder.write(record, tokenizer.files if tokenizer else {}))
 
 
 def _show_data_warnings(console: Console) -> None:
@@ -177,9 +176,8 @@ def run(job: Job, console: Console) -> int:
         import seqio
 
         seqio.set_tfds_data_dir_override(flags.tfds_data_dir)
-    experiment = _set_up(job, console)
+    experiment, supervisor = _set_up(job, console)
     _show_data_warnings(console)
-    supervisor = Supervisor(job.folder, console)
     own_executor = experiment.executor
     experiment.executor = lambda: supervisor.executor(own_executor())
     layers = "stock" if job.options is None else "fused"

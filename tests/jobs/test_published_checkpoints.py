@@ -31,6 +31,12 @@ def assert_published_losses(name, folder, tolerance=1e-3):
     np.testing.assert_allclose(losses, list(LOSSES[name].values()), rtol=tolerance)
 
 
+def assert_still_learning(name, folder, step):
+    """This input starts again at each resume, so the step sees step 61's batch."""
+    last, loss = runner.losses(folder)[-1]
+    assert last == step and loss < LOSSES[name]["61"] * 0.97
+
+
 def dump_programs(folder):
     jax.config.update("jax_dump_ir_to", str(folder))
 
@@ -38,9 +44,10 @@ def dump_programs(folder):
 @BOTH
 def test_on_our_kernels_and_then_on_stock_layers(name, tmp_path):
     job = resume(name, tmp_path / "job")
-    runner.run(*job, "--steps=66", before=functools.partial(dump_programs, tmp_path / "fused"))
-    runner.run(*job, "--stock", before=functools.partial(dump_programs, tmp_path / "stock"))
+    runner.run(*job, before=functools.partial(dump_programs, tmp_path / "fused"))
     assert_published_losses(name, tmp_path / "job")
+    runner.run(*job, "--stock", "--steps=71", before=functools.partial(dump_programs, tmp_path / "stock"))
+    assert_still_learning(name, tmp_path / "job", 71)
     fused, stock = ("".join(p.read_text() for p in (tmp_path / side).glob("*step_fn*")) for side in ("fused", "stock"))
     assert all(f"te_praxis_{op}_backward" in fused for op in ("attention", "norm", "activation"))
     assert stock and "@te_praxis_" not in stock
@@ -70,22 +77,23 @@ def test_on_two_processes_with_an_explicit_coordinator(tmp_path):
 
 def test_into_fp8_to_its_other_recipe_and_out_again(tmp_path):
     job = resume("TinyGpt", tmp_path)
-    assert "FP8 is emulated" in runner.run(*job, "--fp8=delayed", "--steps=64")
-    stored = StoredArrays.at(tmp_path / "checkpoints/checkpoint_00000064/state")
+    assert "FP8 is emulated" in runner.run(*job, "--fp8=delayed")
+    assert_published_losses("TinyGpt", tmp_path, tolerance=0.02)
+    stored = StoredArrays.at(tmp_path / "checkpoints/checkpoint_00000070/state")
     states = [name for name in stored.names() if "fp8" in name]
     assert states and all(name.startswith("mdl_vars") and stored.read(name)[:, :2].all() for name in states)
     assert b"combined_qkv_gradient_scale" in b"".join(runner.files_of(tmp_path / "summaries").values())
-    runner.run(*job, "--fp8=current", "--steps=67")
-    runner.run(*job)
-    assert_published_losses("TinyGpt", tmp_path, tolerance=0.02)
+    runner.run(*job, "--fp8=current", "--steps=71")
+    runner.run(*job, "--steps=72")
+    assert_still_learning("TinyGpt", tmp_path, 72)
 
 
 @pytest.mark.parametrize(("name", "flags", "devices"), [("Ocdbt", ["--tensorstore_use_ocdbt"], 1), ("Msgpack", [], 2)])
 def test_the_other_layouts(name, flags, devices, tmp_path):
     job = ["train", f"--exp=tests.fixtures.published.{name}", f"--job_log_dir={runner.unpack(name, tmp_path)}", *flags]
-    runner.run(*job, "--steps=4", devices=devices)
-    assert runner.losses(tmp_path) == [(4, pytest.approx(LOSSES[name]["4"], rel=1e-3))]
-    assert "Resuming from step 4" in runner.run(*job, "--steps=5", devices=devices)
+    runner.run(*job, "--steps=5", devices=devices)
+    assert_published_losses(name, tmp_path)
+    assert "already at step 5" in runner.run(*job, "--steps=5", devices=devices)
 
 
 def test_restore_transformations(tmp_path):

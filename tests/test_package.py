@@ -1,0 +1,46 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import te_praxis
+
+SOURCE = Path(te_praxis.__file__).parent
+# Each may import only those after it.
+ORDER = ["cli", "bench", "hf", "convert", "job", "data", "te", "mixin", "accelerate", "layers", "fp8", "parallel", "ops", "kernels", "compat", "storage"]
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way_and_only_kernels_reach_into_jax():
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
+        part = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for name in imported_by(path):
+            assert part == "kernels" or not name.startswith("jax._src"), path
+            if name.startswith("te_praxis."):
+                assert name.split(".")[1] in ORDER[ORDER.index(part) :], (path, name)
+
+
+def modules_after(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
+    return set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import te_praxis.cli; te_praxis.cli.main(['train', '--help'])", {"jax", "numpy", "praxis", "tensorflow"}),
+        ("import te_praxis.ops, te_praxis.parallel, te_praxis.fp8.products, te_praxis.bench.ops", {"praxis", "tensorflow", "flax", "fiddle", "absl"}),
+    ],
+    ids=["help", "ops"],
+)
+def test_what_is_slow_or_may_be_missing_is_not_imported(code, absent):
+    assert not absent & modules_after(code)
