@@ -19,15 +19,14 @@ struct Pieces {
     Fill(up, kPiece, 1);
   }
 
-  // Calls visit(offset, column, count, row_scale) with x and up read.
+  // Calls visit(offset, column, count, row_scale, x, up).
   template <class Visit>
   void Each(const ActivationArgs& a, int64_t begin, int64_t end, Visit visit) const {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t column = 0; column < a.width; column += kPiece) {
         int64_t count = Min(kPiece, a.width - column), offset = row * a.width + column;
-        ReadRow(a.dtype, a.x, offset, count, x);
-        if (a.up) ReadRow(a.dtype, a.up, offset, count, up);
-        visit(offset, column, count, a.row_scale ? a.row_scale[row] : 1.f);
+        visit(offset, column, count, a.row_scale ? a.row_scale[row] : 1.f,
+              ViewRow(a.dtype, a.x, offset, count, x), a.up ? ViewRow(a.dtype, a.up, offset, count, up) : up);
       }
     }
   }
@@ -41,17 +40,20 @@ CpuJob* ActivationForward(const ActivationArgs& a, int64_t) {
   RowParts split(a.groups, a.rows, a.width);
   Epilogue::Start(a.cast, a.groups);
   return MakeJob({split.tasks, Pieces::Floats(a.width)}, [=](int64_t task, JobMemory memory) {
-    const Pieces p(a, split.group(task), memory.worker);
     if (a.cast.idle(split.group(task))) return;
+    const Pieces p(a, split.group(task), memory.worker);
     Epilogue epilogue(a.cast, split.group(task));
-    auto visit = [&a, &epilogue, p](int64_t offset, int64_t column, int64_t count, float scale) {
+    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x, const float* up) {
+      float* const y = epilogue.Room(a.y, offset, count, p.x);
+      const float *bias = p.bias + column, *up_bias = p.up_bias + column;
       WithActivation(a.activation, [=](auto activate) {
+#pragma GCC unroll 2
         for (int64_t i = 0; i < count; i += kLanes) {
-          Floats value = activate(Load(p.x + i) + Load(p.bias + column + i)).value;
-          Store(p.x + i, value * (Load(p.up + i) + Load(p.up_bias + column + i)) * scale);
+          Floats value = activate(Load(x + i) + Load(bias + i)).value;
+          Store(y + i, value * (Load(up + i) + Load(up_bias + i)) * scale);
         }
       });
-      epilogue.Write(a.y, offset, count, p.x);
+      epilogue.Write(a.y, offset, count, y);
     };
     p.Each(a, split.begin(task), split.end(task), visit);
   });
@@ -62,28 +64,31 @@ CpuJob* ActivationBackward(const ActivationArgs& a, int64_t) {
   ColumnSums sums(split, a.width);
   Epilogue::Start(a.cast, a.groups);
   return MakeJob(sums.Size(Pieces::Floats(a.width)), [=](int64_t task, JobMemory memory) {
-    const Pieces p(a, split.group(task), memory.worker);
     if (a.cast.idle(split.group(task))) return;
+    const Pieces p(a, split.group(task), memory.worker);
     Epilogue epilogue(a.cast, split.group(task));
-    float *dbias = sums.Start(task, memory), *dup_bias = dbias + Padded(a.width);
-    auto visit = [=, &a, &epilogue](int64_t offset, int64_t column, int64_t count, float scale) {
-      ReadRow(a.dtype, a.dy, offset, count, p.dy);
+    const bool gated = a.up, biased = a.dbias || a.dup_bias;
+    float* const totals = biased ? sums.Start(task, memory) : memory.shared;
+    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x, const float* up) {
+      const float *upstream = ViewRow(a.dtype, a.dy, offset, count, p.dy), *bias = p.bias + column, *up_bias = p.up_bias + column;
+      float *const to_dx = epilogue.Room(a.dx, offset, count, p.x), *dbias = totals + column;
+      float *const to_dup = gated ? epilogue.Room(a.dup, offset, count, p.dy) : nullptr, *dup_bias = dbias + Padded(a.width);
       WithActivation(a.activation, [=](auto activate) {
-        for (int64_t i = 0, j = column; i < count; i += kLanes, j += kLanes) {
-          auto [value, slope] = activate(Load(p.x + i) + Load(p.bias + j));
-          Floats dy = Load(p.dy + i) * scale;
-          Floats dx = dy * slope * (Load(p.up + i) + Load(p.up_bias + j)), dup = dy * value;
-          Store(p.x + i, dx);
-          Store(p.dy + i, dup);
-          Store(dbias + j, Load(dbias + j) + dx);
-          Store(dup_bias + j, Load(dup_bias + j) + dup);
+        for (int64_t i = 0; i < count; i += kLanes) {
+          auto [value, slope] = activate(Load(x + i) + Load(bias + i));
+          Floats dy = Load(upstream + i) * scale;
+          Floats dx = dy * slope * (Load(up + i) + Load(up_bias + i)), dup = dy * value;
+          Store(to_dx + i, dx);
+          if (gated) Store(to_dup + i, dup);
+          if (biased) Store(dbias + i, Load(dbias + i) + dx);
+          if (biased && gated) Store(dup_bias + i, Load(dup_bias + i) + dup);
         }
       });
-      epilogue.Write(a.dx, offset, count, p.x);
-      if (a.up) epilogue.Write(a.dup, offset, count, p.dy);
+      epilogue.Write(a.dx, offset, count, to_dx);
+      if (gated) epilogue.Write(a.dup, offset, count, to_dup);
     };
     p.Each(a, split.begin(task), split.end(task), visit);
-    sums.Finish(task, memory, a.dbias, a.dup_bias);
+    if (biased) sums.Finish(task, memory, a.dbias, a.dup_bias);
   });
 }
 

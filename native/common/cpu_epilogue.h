@@ -23,7 +23,13 @@ class Epilogue {
     }
   }
 
+  // Where to make the row that Write is then given.
+  float* Room(void* array, int64_t offset, int64_t count, float* spare) const {
+    return InPlace(cast_.dtype, count) ? static_cast<float*>(array) + offset : spare;
+  }
+
   void Write(void* array, int64_t offset, int64_t count, const float* row) {
+    if (cast_.dtype == DType::kFloat32 && row == static_cast<float*>(array) + offset) return;
     if (!cast_.scale) return WriteRow(cast_.dtype, array, offset, count, row);
     uint8_t* to = static_cast<uint8_t*>(array) + offset;
     cast_.dtype == DType::kE4M3 ? Narrow<DType::kE4M3>(row, count, to)

@@ -40,6 +40,18 @@ inline void ReadRow(DType dtype, const void* array, int64_t offset, int64_t coun
   Fill(row + count, Padded(count) - count, 0);
 }
 
+// Whether vectors can work on this part of an array where it is.
+TE_PRAXIS_INLINE bool InPlace(DType dtype, int64_t count) {
+  return dtype == DType::kFloat32 && count % kLanes == 0;
+}
+
+// The elements where they are, if that can be, or else read into `spare`.
+inline const float* ViewRow(DType dtype, const void* array, int64_t offset, int64_t count, float* spare) {
+  if (InPlace(dtype, count)) return static_cast<const float*>(array) + offset;
+  ReadRow(dtype, array, offset, count, spare);
+  return spare;
+}
+
 inline void WriteRow(DType dtype, void* array, int64_t offset, int64_t count,
                      const float* __restrict row) {
   if (dtype == DType::kFloat32) {

@@ -20,15 +20,29 @@ class Contender:
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Contender:
-    """Its memory is what XLA needs beyond the arguments and results."""
-    return of_executable(jax.jit(function).lower(*arguments).compile(), *arguments)
+    """Each call writes over the last one's results, as in a step: new pages cost more than an op."""
+    results = [jax.jit(function)(*arguments)]
+    reusing = jax.jit(lambda _, *arguments: function(*arguments), donate_argnums=0, keep_unused=True)
+    executable = reusing.lower(results[0], *arguments).compile()
+
+    def call() -> Any:
+        results[0] = executable(results[0], *arguments)
+        return results[0]
+
+    return _timed(call, executable)
 
 
 def of_executable(executable: Any, *arguments: Any) -> Contender:
+    return _timed(lambda: executable(*arguments), executable)
+
+
+def _timed(call: Callable[[], Any], executable: Any) -> Contender:
+    """Its memory is what XLA needs beyond the arguments and results."""
+
     def run(times: int) -> float:
         start = time.perf_counter()
         for _ in range(times):
-            result = executable(*arguments)
+            result = call()
             if jax.default_backend() == "cpu":  # a GPU's launches overlap, as they do in a step
                 jax.block_until_ready(result)
         jax.block_until_ready(result)

@@ -75,7 +75,7 @@ def combine(rows: ArrayLike, slots: ArrayLike, gates: ArrayLike, *, backend: str
 
     def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
         owner = owners(operands["index"], len(operands["x"]))[:, None]
-        back = {"x": dy, "index": owner // slots.shape[1], "weights": kernels.with_automatic_axes(lambda gates: gates.ravel()[owner], (operands["weights"],), lambda _: jax.P())}
+        back = {"x": dy, "index": owner // slots.shape[1], "weights": kernels.with_automatic_axes(lambda gates, owner: gates.ravel()[owner], (operands["weights"], owner), lambda _: jax.P())}
         return {"x": GATHER(back, backend=backend)["y"], "weights": DOTS({**operands, "other": dy}, backend=backend)["dots"]}
 
     operands = {"x": rows, "index": slots, "weights": _checks.widened(gates)}

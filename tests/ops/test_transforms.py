@@ -54,7 +54,7 @@ def mesh_of(kind):
 
 
 def over_examples(f, x, w):
-    return jax.vmap(f, (1, None), 1)(jnp.stack([x, 1 - x], 1), w).sum(1)
+    return jax.vmap(f, (1, None), 1)(jnp.stack([x, x * x], 1), w).sum(1)
 
 
 def over_weights(f, x, w):

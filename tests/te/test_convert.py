@@ -100,7 +100,7 @@ def test_the_same_logits_and_optimizer_state_and_the_way_back(kind, tmp_path):
     save(state := with_marked_slots(train_state(ours)), tmp_path / "te")
     before = runner.files_of(tmp_path / "te")
     assert cli.main(["convert", f"{tmp_path}/te", f"{tmp_path}/stock", *["--num_heads=4"] * (kind != "decoder")]) == 0
-    shapes = jax.eval_shape(lambda: train_state(stock))
+    shapes = jax.eval_shape(lambda state: state, train_state(stock))
     converted = checkpoints.restore_checkpoint(shapes, tmp_path / "stock/checkpoints", checkpoint_type=GDA, state_unpadded_shape_dtype_struct=shapes)
     assert_close(logits(stock, converted.mdl_vars), logits(ours, state.mdl_vars), 1e-5)
     jax.tree.map(np.testing.assert_array_equal, converted.opt_states, with_marked_slots(converted).opt_states)

@@ -15,6 +15,7 @@ from tests.te import reference
 
 X, SOURCE = normal(0, 2, 12, 16), normal(1, 2, 7, 16)
 MASK, CROSS_MASK = (np.broadcast_to(np.arange(n) >= np.array([n, 5])[:, None, None, None], (2, 1, 12, n)) for n in (12, 7))
+NO_DROPOUT = dict.fromkeys(("hidden_dropout", "attention_dropout", "intermediate_dropout"), 0.0)
 LORA = {"low_rank_adaptation_dim": 3, "low_rank_adaptation_alpha": 6.0}
 
 
@@ -127,7 +128,7 @@ def test_multi_head_attention_sequence_first(fields, cross):
 
 
 def layer(**fields):
-    return Config(te.TransformerLayer, name="layer", hidden_size=16, mlp_hidden_size=24, num_attention_heads=4, **fields)
+    return Config(te.TransformerLayer, name="layer", hidden_size=16, mlp_hidden_size=24, num_attention_heads=4, **NO_DROPOUT, **fields)
 
 
 DECODER = {"layer_type": te.TransformerLayerType.DECODER}
@@ -137,7 +138,7 @@ MODERN = {"num_gqa_groups": 2, "enable_rotary_pos_emb": True, "mlp_activations":
 def check_layer(config, **options):
     encoded = SOURCE if config.layer_type is DECODER["layer_type"] else None
     kernels = ["attention_backward", "norm_backward", "activation_backward"]
-    return check(config, "transformerlayer", lambda p: reference.layer(p, X, encoded, config, MASK, CROSS_MASK), X, encoded, MASK, CROSS_MASK, deterministic=True, kernels=kernels, **options)
+    return check(config, "transformerlayer", lambda p: reference.layer(p, X, encoded, config, MASK, CROSS_MASK), X, encoded, MASK, CROSS_MASK, kernels=kernels, **options)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_sequence_parallelism_with_gqa_and_rope(tp):
 def test_variable_paths_shapes_and_axes():
     with te.fp8_autocast(mesh_resource=te.MeshResource(tp_resource="tp", fsdp_resource="fsdp")), context():
         config = layer(**DECODER, use_bias=True, ici_mesh_shape=[1, 1], mesh_axis_names=["fsdp", "tp"])
-        hparams = base_layer.instantiate(config).abstract_init_with_metadata(X, SOURCE, deterministic=True)
+        hparams = base_layer.instantiate(config).abstract_init_with_metadata(X, SOURCE)
         assert dict(te.extend_logical_axis_rules([("mine", "tp")])).items() >= {("mine", "tp"), (te.BATCH_AXES, "fsdp"), (te.SEQLEN_TP_AXES, "tp")}
         with pytest.raises(ValueError, match="nvte_head gives 'fsdp'"):
             te.extend_logical_axis_rules([(te.HEAD_AXES, "fsdp")])
