@@ -21,7 +21,10 @@ class Encoder(base_layer.BaseLayer):
     sequence_parallel: bool = False
 
     def setup(self) -> None:
-        self.create_child("embedding", pax_fiddle.Config(layers.Embedding, num_classes=VOCABULARY, input_dims=WIDTH))
+        self.create_child(
+            "embedding",
+            pax_fiddle.Config(layers.Embedding, num_classes=VOCABULARY, input_dims=WIDTH),
+        )
         layer = pax_fiddle.Config(
             te.TransformerLayer,
             hidden_size=WIDTH,
@@ -51,21 +54,34 @@ def examples(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
 def train(sequence_parallel: bool, steps: int) -> list[float]:
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model"))
     resource = te.MeshResource(dp_resource="data", tp_resource="model")
-    model = Encoder(name="encoder", sequence_parallel=sequence_parallel, ici_mesh_shape=(2, 2), mesh_axis_names=mesh.axis_names)
+    model = Encoder(
+        name="encoder",
+        sequence_parallel=sequence_parallel,
+        ici_mesh_shape=(2, 2),
+        mesh_axis_names=mesh.axis_names,
+    )
     optimizer, rng = optax.adam(3e-3), np.random.default_rng(0)
 
     @jax.jit
     def step(variables, state, ids, labels):
         def loss(variables):
-            return optax.softmax_cross_entropy_with_integer_labels(model.apply(variables, ids), labels).mean()
+            return optax.softmax_cross_entropy_with_integer_labels(
+                model.apply(variables, ids), labels
+            ).mean()
 
         value, gradients = jax.value_and_grad(loss)(variables)
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(variables, updates), state, value
 
-    with jax.set_mesh(mesh), te.fp8_autocast(mesh_resource=resource), base_layer.JaxContext.new_context():
+    with (
+        jax.set_mesh(mesh),
+        te.fp8_autocast(mesh_resource=resource),
+        base_layer.JaxContext.new_context(),
+    ):
         ids, _ = examples(rng)
-        specs = base_layer.var_partition_specs(model.abstract_init_with_metadata(ids), (2, 2), mesh.axis_names)
+        specs = base_layer.var_partition_specs(
+            model.abstract_init_with_metadata(ids), (2, 2), mesh.axis_names
+        )
         variables = jax.jit(model.init, out_shardings=specs)(jax.random.PRNGKey(0), ids)
         state, losses = optimizer.init(variables), []
         for _ in range(steps):

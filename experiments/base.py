@@ -68,7 +68,9 @@ class Pretraining(base_experiment.BaseExperiment):
     def norm(self) -> Config:
         if self.RMS_NORM:
             return Config(layers.RmsNorm, epsilon=self.NORM_EPSILON, intermediate_dtype=jnp.float32)
-        return Config(layers.LayerNorm, epsilon=self.NORM_EPSILON, direct_scale=True, reductions_in_fp32=True)
+        return Config(
+            layers.LayerNorm, epsilon=self.NORM_EPSILON, direct_scale=True, reductions_in_fp32=True
+        )
 
     def attention(self) -> Config:
         return Config(
@@ -87,7 +89,9 @@ class Pretraining(base_experiment.BaseExperiment):
             "silu": Config(layers.SiLU),
         }
         if self.ACTIVATION not in activations:
-            raise ValueError(f"ACTIVATION must be one of {list(activations)}, but is {self.ACTIVATION!r}.")
+            raise ValueError(
+                f"ACTIVATION must be one of {list(activations)}, but is {self.ACTIVATION!r}."
+            )
         return Config(
             layers.TransformerFeedForward,
             ln_tpl=self.norm(),
@@ -97,7 +101,12 @@ class Pretraining(base_experiment.BaseExperiment):
         )
 
     def stack(self, **settings: Any) -> Config:
-        layer = Config(layers.Transformer, ln_tpl=self.norm(), tr_atten_tpl=self.attention(), tr_fflayer_tpl=self.mlp())
+        layer = Config(
+            layers.Transformer,
+            ln_tpl=self.norm(),
+            tr_atten_tpl=self.attention(),
+            tr_fflayer_tpl=self.mlp(),
+        )
         block = Config(
             layers.StackedTransformer,
             num_layers=1 if self.USE_REPEATED_LAYER else self.NUM_LAYERS,

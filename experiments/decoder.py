@@ -19,7 +19,9 @@ class _Decoder(Pretraining):
         return None
 
     def model(self) -> Config:
-        softmax = Config(layers.FullSoftmax if self.SEPARATE_EMBEDDING else layers.SharedEmbeddingSoftmax)
+        softmax = Config(
+            layers.FullSoftmax if self.SEPARATE_EMBEDDING else layers.SharedEmbeddingSoftmax
+        )
         softmax.feed_forward_tpl.has_bias = False
         lm = Config(
             layers.TransformerLm,
@@ -32,7 +34,10 @@ class _Decoder(Pretraining):
             final_ln_tpl=self.norm(),
             softmax_tpl=softmax,
         )
-        return Config(layers.LanguageModel, lm_tpl=layers.TransformerLm.set_sharding_params_v1(lm, **self.sharding()))
+        return Config(
+            layers.LanguageModel,
+            lm_tpl=layers.TransformerLm.set_sharding_params_v1(lm, **self.sharding()),
+        )
 
 
 class Gpt(TextData, _Decoder):
@@ -43,11 +48,16 @@ class Gpt(TextData, _Decoder):
 
     def positions(self) -> Config:
         count = self.MAX_POSITIONS or self.MAX_SEQ_LEN
-        return Config(layers.TrainablePositionalEmbedding, max_seq_length=count, lookup_style="index")
+        return Config(
+            layers.TrainablePositionalEmbedding, max_seq_length=count, lookup_style="index"
+        )
 
     def validate(self) -> None:
         if self.MAX_POSITIONS and self.MAX_SEQ_LEN > self.MAX_POSITIONS:
-            raise ValueError(f"MAX_SEQ_LEN is {self.MAX_SEQ_LEN}, but the model has {self.MAX_POSITIONS} positions.")
+            raise ValueError(
+                f"MAX_SEQ_LEN is {self.MAX_SEQ_LEN}, "
+                f"but the model has {self.MAX_POSITIONS} positions."
+            )
 
 
 class Llama(TextData, _Decoder):

@@ -19,14 +19,19 @@ _FIELDS = ("ids", "labels", "paddings", "weights")
 class Continuations(TextInput):
     def get_next(self) -> py_utils.NestedMap:
         rows = super().get_next()
-        halves = (py_utils.NestedMap({name: np.split(rows[name], 2, axis=1)[i] for name in _FIELDS}) for i in (0, 1))
+        halves = (
+            py_utils.NestedMap({name: np.split(rows[name], 2, axis=1)[i] for name in _FIELDS})
+            for i in (0, 1)
+        )
         return py_utils.NestedMap(zip(("src", "tgt"), halves, strict=True))
 
 
 class ContinuationSpecs(TextSpecs):
     def get_input_specs(self) -> py_utils.NestedMap:
         rows, shape = super().get_input_specs(), (self.batch_size, self.length // 2)
-        half = py_utils.NestedMap({name: jax.ShapeDtypeStruct(shape, rows[name].dtype) for name in _FIELDS})
+        half = py_utils.NestedMap(
+            {name: jax.ShapeDtypeStruct(shape, rows[name].dtype) for name in _FIELDS}
+        )
         return py_utils.NestedMap(src=half, tgt=half)
 
 
@@ -55,7 +60,9 @@ class EncoderDecoder220M(Accelerated, TextData, Pretraining):
         stack: Any = self.stack(mask_self_attention=decoder, use_cross_attention=decoder)
         layer = (stack.block if self.USE_REPEATED_LAYER else stack).transformer_layer_params_tpl
         layer.cross_atten_tpl = self.attention() if decoder else None
-        layer.tr_atten_tpl.relative_bias_tpl = Config(layers.RelativeBias, bidirectional=not decoder)
+        layer.tr_atten_tpl.relative_bias_tpl = Config(
+            layers.RelativeBias, bidirectional=not decoder
+        )
         return stack
 
     def model(self) -> Config:
@@ -69,5 +76,7 @@ class EncoderDecoder220M(Accelerated, TextData, Pretraining):
             decoder_ln_tpl=self.norm(),
             softmax_tpl=Config(layers.SharedEmbeddingSoftmax, num_classes=self.vocab_size()),
         )
-        sharded = layers.TransformerEncoderDecoder.set_sharding_params_v1(transformer, **self.sharding())
+        sharded = layers.TransformerEncoderDecoder.set_sharding_params_v1(
+            transformer, **self.sharding()
+        )
         return Config(layers.SequenceModel, model_tpl=sharded)

@@ -13,7 +13,7 @@ from .llama import Llama7B, SmallLlama
 class _Experts:
     NUM_EXPERTS, TOP_K = 8, 2
 
-    def stack(self: Any) -> Config:
+    def stack(self: Any, **settings: Any) -> Config:
         experts = Config(
             layers.MixtureOfExperts,
             top_k=self.TOP_K,
@@ -24,8 +24,12 @@ class _Experts:
             internal_gshard_variance_scaling_fan_in_init=False,
         )
         every_layer = list(range(1 if self.USE_REPEATED_LAYER else self.NUM_LAYERS))
-        settings = {"num_experts": self.NUM_EXPERTS, "moe_layers": every_layer, "moe_layer_tpl": experts}
-        return super().stack(**settings)  # type: ignore[misc]
+        own = {
+            "num_experts": self.NUM_EXPERTS,
+            "moe_layers": every_layer,
+            "moe_layer_tpl": experts,
+        }
+        return super().stack(**own | settings)  # type: ignore[misc]
 
 
 @register

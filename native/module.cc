@@ -27,7 +27,8 @@ py::list KernelNames() {
 
 py::list InstructionSets() {
   py::list names;
-  for (int i = 0; i <= static_cast<int>(BestInstructionSet()); ++i) names.append(kInstructionSets[i]);
+  for (int i = 0; i <= static_cast<int>(BestInstructionSet()); ++i)
+    names.append(kInstructionSets[i]);
   return names;
 }
 

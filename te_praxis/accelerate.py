@@ -130,7 +130,9 @@ def accelerate[Config](
         _replace(node, parent)
     annotations.annotate_expert_tokens(config)
     options = {
-        "sequence_parallel": _shard(config, rules, sequence_parallel or overlap, bool(context_parallel)),
+        "sequence_parallel": _shard(
+            config, rules, sequence_parallel or overlap, bool(context_parallel)
+        ),
         "overlap": overlap,
         "fp8": recipe,
         "context_parallel": context_parallel,

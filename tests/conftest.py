@@ -4,7 +4,9 @@ import os
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Most of the time goes to compiling small programs.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+)
 
 import jax
 

@@ -7,9 +7,9 @@ import orbax.checkpoint as ocp
 import pytest
 from praxis import base_layer, pax_fiddle, py_utils
 from praxis.layers.injection import fp8_nvidia_gpu
+from te_praxis.experiments import workloads
 
 from te_praxis.compat import hooks, versions
-from te_praxis.experiments import workloads
 from tests.layers.harness import context
 from tests.parallel.meshes import mesh_of
 
@@ -55,26 +55,46 @@ def test_a_large_negative_number_for_numpys_integers():
 
 def test_a_custom_device_order():
     order = [0, 2, 4, 6, 1, 3, 5, 7]
-    source = base_layer.instantiate(pax_fiddle.Config(workloads.PackedInput, batch_size=8, custom_device_order=order))
+    source = base_layer.instantiate(
+        pax_fiddle.Config(workloads.PackedInput, batch_size=8, custom_device_order=order)
+    )
     assert source.reshard_for_spmd(np.arange(8), mesh_of(data=8), jax.P("data")).tolist() == order
 
 
 def test_stocks_fp8_einsum():
     einsum, x = fp8_nvidia_gpu.Fp8EinsumOp(name="einsum"), jnp.full((2, 2), 1.3)
     with context():
-        assert einsum.init_with_output(jax.random.PRNGKey(0), "ab,bc->ac", x, x)[0][0, 0] == 2 * 1.25**2
+        assert (
+            einsum.init_with_output(jax.random.PRNGKey(0), "ab,bc->ac", x, x)[0][0, 0]
+            == 2 * 1.25**2
+        )
 
 
 @pytest.mark.parametrize(
     ("package", "version", "check", "message"),
     [
-        ("jax", "0.4.26", versions.check_jax, r"JAX 0\.4\.26 is installed\. Run: pip install 'jax>=0\.11\.2,<0\.13'"),
+        (
+            "jax",
+            "0.4.26",
+            versions.check_jax,
+            r"JAX 0\.4\.26 is installed\. Run: pip install 'jax>=0\.11\.2,<0\.13'",
+        ),
         ("jax", "0.13.0", versions.check_jax, "Run: pip install"),
-        ("paxml", None, versions.check_pax, "paxml is missing. Run: pip install --no-deps praxis==1.4.0 paxml==1.4.0 lingvo==0.14.2"),
+        (
+            "paxml",
+            None,
+            versions.check_pax,
+            "paxml is missing. Run: pip install --no-deps praxis==1.4.0 paxml==1.4.0 "
+            "lingvo==0.14.2",
+        ),
     ],
 )
-def test_an_unsupported_stack_names_the_command_that_mends_it(monkeypatch, package, version, check, message):
+def test_an_unsupported_stack_names_the_command_that_mends_it(
+    monkeypatch, package, version, check, message
+):
     installed = versions.installed
-    monkeypatch.setattr(versions, "installed", lambda name: version if name == package else installed(name))
+    monkeypatch.setattr(
+        versions, "installed", lambda name: version if name == package else installed(name)
+    )
     with pytest.raises(ImportError, match=message):
         check()

@@ -3,35 +3,43 @@
 After an intended change, write the golden files again with UPDATE_GOLDEN=1.
 """
 
+import importlib
 import inspect
 import os
+import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 from paxml import base_experiment
-from paxml.tasks.lm.params import lm_cloud, nvidia
 from praxis import base_layer, layers
+from te_praxis.experiments import workloads
 
 import te_praxis
 from te_praxis import experiments, kernels
-from te_praxis.experiments import workloads
 from te_praxis.job import tracing
 from te_praxis.layers import templates
 from tests.layers.harness import context
 
 GOLDEN = Path(__file__).parent / "fixtures/golden"
+QUICK = ("LmCloudSpmd2B", "LmCloudSpmdPipeline9B", "Llama2_7B")
 
 
 def describe(experiment):
     task = experiment.task()
     inputs = base_layer.instantiate(experiment.get_input_specs_provider_params()).get_input_specs()
     hparams = base_layer.instantiate(task.model).abstract_init_with_metadata(inputs)
-    variables = {jax.tree_util.keystr(path, simple=True, separator="."): h for path, h in jax.tree.leaves_with_path(hparams)}
+    variables = {
+        jax.tree_util.keystr(path, simple=True, separator="."): h
+        for path, h in jax.tree.leaves_with_path(hparams)
+    }
     yield f"mesh {tracing.mesh_shape(task.model)}"
     yield f"parameters {sum(np.prod(h.full_shape) for h in variables.values()):,}"
-    yield from (f"{name} = {getattr(experiment, name)}" for name in dir(experiment) if name.isupper())
+    yield from (
+        f"{name} = {getattr(experiment, name)}" for name in dir(experiment) if name.isupper()
+    )
     for name, h in variables.items():
         if "x_layers" not in name or "x_layers_0." in name:
             yield f"{name} {list(h.full_shape)} {h.tensor_split_dims_mapping}"
@@ -46,11 +54,18 @@ def test_golden_config(name):
 
 
 def paxml_experiments():
-    quick = ("LmCloudSpmd2B", "LmCloudSpmdPipeline9B", "Llama33B", "GLaM64B64EProxy")
-    for module in (lm_cloud, nvidia):
+    # The nvidia module imports the C4 input pipeline, which needs t5. No model uses it.
+    t5 = mock.MagicMock()
+    t5.data.TaskRegistry = type("TaskRegistry", (), {"add": mock.Mock()})
+    sys.modules.update({"t5": t5, "t5.data": t5.data})
+    for module_name in ("lm_cloud", "nvidia"):
+        module = importlib.import_module(f"paxml.tasks.lm.params.{module_name}")
         for name, cls in inspect.getmembers(module, inspect.isclass):
-            if issubclass(cls, base_experiment.BaseExperiment) and cls.__module__ == module.__name__:
-                yield pytest.param(cls, id=name, marks=[] if name in quick else [pytest.mark.slow])
+            if (
+                issubclass(cls, base_experiment.BaseExperiment)
+                and cls.__module__ == module.__name__
+            ):
+                yield pytest.param(cls, id=name, marks=[] if name in QUICK else [pytest.mark.slow])
 
 
 def traced(config, batch):
@@ -60,11 +75,20 @@ def traced(config, batch):
     shapes = jax.tree.map(lambda h: jax.ShapeDtypeStruct(h.full_shape, h.dtype), hparams)
 
     def loss(variables, batch):
+        variables, batch = jax.tree.map(  # as Paxml's trainer does
+            lambda x: x.astype(model.fprop_dtype) if x.dtype == np.float32 else x,
+            (variables, batch),
+        )
         with context():
-            rngs, mutable = {base_layer.RANDOM: jax.random.PRNGKey(0)}, [base_layer.AUX_LOSS, base_layer.NON_TRAINABLE]
+            rngs, mutable = (
+                {base_layer.RANDOM: jax.random.PRNGKey(0)},
+                [base_layer.AUX_LOSS, base_layer.NON_TRAINABLE],
+            )
             return model.apply(variables, batch, rngs=rngs, mutable=mutable)[0][0]["total_loss"][0]
 
-    return hparams, {choice.kernel for choice in kernels.choices(jax.grad(loss, allow_int=True), shapes, batch)}
+    return hparams, {
+        choice.kernel for choice in kernels.choices(jax.grad(loss, allow_int=True), shapes, batch)
+    }
 
 
 @pytest.mark.parametrize("cls", paxml_experiments())
@@ -74,10 +98,15 @@ def test_paxmls_experiments_trace_with_the_same_variables(cls):
     try:
         experiment = cls()
         stock = experiment.task().model
-        for stack in templates.of_class(stock, layers.StackedTransformer):  # unrolled layers are alike
+        for stack in templates.of_class(
+            stock, layers.StackedTransformer
+        ):  # unrolled layers are alike
             stack.num_layers = min(stack.num_layers, 2)
         expected, _ = traced(stock, batch)
     except Exception as error:
+        assert cls.__name__ not in QUICK, error
         pytest.skip(f"it does not trace on stock: {error!r:.200}")
+    if not templates.of_class(stock, layers.Transformer):
+        pytest.skip("it is not a Transformer")
     found, used = traced(te_praxis.accelerate(stock), batch)
     assert found == expected and {"attention_backward", "norm_backward"} <= used

@@ -9,7 +9,24 @@ import te_praxis
 
 SOURCE = Path(te_praxis.__file__).parent
 # Each may import only those after it.
-ORDER = ["cli", "bench", "hf", "convert", "job", "data", "te", "mixin", "accelerate", "layers", "fp8", "parallel", "ops", "kernels", "compat", "storage"]
+ORDER = [
+    "cli",
+    "bench",
+    "hf",
+    "convert",
+    "job",
+    "data",
+    "te",
+    "mixin",
+    "accelerate",
+    "layers",
+    "fp8",
+    "parallel",
+    "ops",
+    "kernels",
+    "compat",
+    "storage",
+]
 
 
 def imported_by(path):
@@ -31,14 +48,24 @@ def test_imports_run_one_way_and_only_kernels_reach_into_jax():
 
 def modules_after(code):
     script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
-    return set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split())
+    return set(
+        subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, check=True
+        ).stderr.split()
+    )
 
 
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import te_praxis.cli; te_praxis.cli.main(['train', '--help'])", {"jax", "numpy", "praxis", "tensorflow"}),
-        ("import te_praxis.ops, te_praxis.parallel, te_praxis.fp8.products, te_praxis.bench.ops", {"praxis", "tensorflow", "flax", "fiddle", "absl"}),
+        (
+            "import te_praxis.cli; te_praxis.cli.main(['train', '--help'])",
+            {"jax", "numpy", "praxis", "tensorflow"},
+        ),
+        (
+            "import te_praxis.ops, te_praxis.parallel, te_praxis.fp8.products, te_praxis.bench.ops",
+            {"praxis", "tensorflow", "flax", "fiddle", "absl"},
+        ),
     ],
     ids=["help", "ops"],
 )

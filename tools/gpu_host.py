@@ -36,7 +36,11 @@ def _include(package: str) -> str:
 
 def _architecture() -> str:
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    found = (
+        subprocess.run(query, capture_output=True, text=True).stdout
+        if shutil.which(query[0])
+        else ""
+    )
     return "sm_" + (found.split() or ["9.0"])[0].replace(".", "")
 
 
@@ -45,32 +49,56 @@ def build() -> None:
     lists, nvcc = _source_lists(), shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     host = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden"]
     headers = [_include("jaxlib"), _include("pybind11"), f"-I{sysconfig.get_paths()['include']}"]
-    plain = [*lists["CORE_SOURCES"], *lists["HANDLER_SOURCES"], "module.cc", *(f"{op}/ffi.cc" for op in lists["OPS"])]
-    jobs = [([nvcc, *lists["NVCC_FLAGS"], f"-arch={_architecture()}", "-lineinfo"], source) for source in lists["CUDA_SOURCES"]]
+    plain = [
+        *lists["CORE_SOURCES"],
+        *lists["HANDLER_SOURCES"],
+        "module.cc",
+        *(f"{op}/ffi.cc" for op in lists["OPS"]),
+    ]
+    jobs = [
+        ([nvcc, *lists["NVCC_FLAGS"], f"-arch={_architecture()}", "-lineinfo"], source)
+        for source in lists["CUDA_SOURCES"]
+    ]
     jobs += [([*host, *headers, "-w", "-DTE_PRAXIS_WITH_CUDA"], source) for source in plain]
     for name, flags in lists["INSTRUCTION_SETS"].items():
         wide = flags if os.uname().machine == "x86_64" else []
-        jobs += [([*host, *lists["CPU_FLAGS"], *wide, f"-DTE_PRAXIS_ISA={name}"], f"{op}/cpu.cc") for op in lists["OPS"]]
+        jobs += [
+            ([*host, *lists["CPU_FLAGS"], *wide, f"-DTE_PRAXIS_ISA={name}"], f"{op}/cpu.cc")
+            for op in lists["OPS"]
+        ]
 
     def compiled(number: int) -> str:
         (command, source), output = jobs[number], str(OBJECTS / f"{number}.o")
-        subprocess.run([*command, f"-I{ROOT}", "-c", ROOT / "native" / source, "-o", output], check=True)
+        subprocess.run(
+            [*command, f"-I{ROOT}", "-c", ROOT / "native" / source, "-o", output], check=True
+        )
         return output
 
     OBJECTS.mkdir(parents=True, exist_ok=True)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compiled, range(len(jobs))))
     extension = ROOT / "te_praxis" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
-    subprocess.run([nvcc, "-shared", f"-arch={_architecture()}", *objects, "-o", extension], check=True)
+    subprocess.run(
+        [nvcc, "-shared", f"-arch={_architecture()}", *objects, "-o", extension], check=True
+    )
 
 
 def main() -> int:
     commands = {
         "test": SUITE,
         "sanitize": ["compute-sanitizer", "--error-exitcode=1", *SUITE],
-        "bench": [sys.executable, "-m", "te_praxis.cli", "bench", "--suites=ops", f"--json={OBJECTS}/bench.json"],
+        "bench": [
+            sys.executable,
+            "-m",
+            "te_praxis.cli",
+            "bench",
+            "--suites=ops",
+            f"--json={OBJECTS}/bench.json",
+        ],
     }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("steps", nargs="*", choices=["build", *commands], metavar="STEP")
     status = 0
     for step in parser.parse_args().steps or ["build", "test", "bench"]:

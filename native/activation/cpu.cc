@@ -12,7 +12,10 @@ struct Pieces {
   static int64_t Floats(int64_t width) { return 3 * kPiece + 2 * Padded(width); }
 
   Pieces(const ActivationArgs& a, int64_t group, float* memory)
-      : x(memory), up(x + kPiece), dy(up + kPiece), bias(dy + kPiece),
+      : x(memory),
+        up(x + kPiece),
+        dy(up + kPiece),
+        bias(dy + kPiece),
         up_bias(bias + Padded(a.width)) {
     ReadWeights(a.bias, group, a.width, 0, bias);
     ReadWeights(a.up_bias, group, a.width, 0, up_bias);
@@ -26,7 +29,8 @@ struct Pieces {
       for (int64_t column = 0; column < a.width; column += kPiece) {
         int64_t count = Min(kPiece, a.width - column), offset = row * a.width + column;
         visit(offset, column, count, a.row_scale ? a.row_scale[row] : 1.f,
-              ViewRow(a.dtype, a.x, offset, count, x), a.up ? ViewRow(a.dtype, a.up, offset, count, up) : up);
+              ViewRow(a.dtype, a.x, offset, count, x),
+              a.up ? ViewRow(a.dtype, a.up, offset, count, up) : up);
       }
     }
   }
@@ -43,7 +47,8 @@ CpuJob* ActivationForward(const ActivationArgs& a, int64_t) {
     if (a.cast.idle(split.group(task))) return;
     const Pieces p(a, split.group(task), memory.worker);
     Epilogue epilogue(a.cast, split.group(task));
-    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x, const float* up) {
+    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x,
+                     const float* up) {
       float* const y = epilogue.Room(a.y, offset, count, p.x);
       const float *bias = p.bias + column, *up_bias = p.up_bias + column;
       WithActivation(a.activation, [=](auto activate) {
@@ -69,10 +74,13 @@ CpuJob* ActivationBackward(const ActivationArgs& a, int64_t) {
     Epilogue epilogue(a.cast, split.group(task));
     const bool gated = a.up, biased = a.dbias || a.dup_bias;
     float* const totals = biased ? sums.Start(task, memory) : memory.shared;
-    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x, const float* up) {
-      const float *upstream = ViewRow(a.dtype, a.dy, offset, count, p.dy), *bias = p.bias + column, *up_bias = p.up_bias + column;
+    auto visit = [&](int64_t offset, int64_t column, int64_t count, float scale, const float* x,
+                     const float* up) {
+      const float *upstream = ViewRow(a.dtype, a.dy, offset, count, p.dy), *bias = p.bias + column,
+                  *up_bias = p.up_bias + column;
       float *const to_dx = epilogue.Room(a.dx, offset, count, p.x), *dbias = totals + column;
-      float *const to_dup = gated ? epilogue.Room(a.dup, offset, count, p.dy) : nullptr, *dup_bias = dbias + Padded(a.width);
+      float *const to_dup = gated ? epilogue.Room(a.dup, offset, count, p.dy) : nullptr,
+                   *dup_bias = dbias + Padded(a.width);
       WithActivation(a.activation, [=](auto activate) {
         for (int64_t i = 0; i < count; i += kLanes) {
           auto [value, slope] = activate(Load(x + i) + Load(bias + i));

@@ -19,7 +19,8 @@ struct Columns {
   }
 
   TE_PRAXIS_DEVICE Columns(const ActivationArgs& a, int64_t parts, bool aligned) {
-    const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, packs = CeilDiv(a.width, kN);
+    const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                  packs = CeilDiv(a.width, kN);
     part = thread / packs;
     column = thread % packs * kN;
     group = part / parts;

@@ -140,8 +140,9 @@ class Backward {
       Multiply<true>({kTileKeys, RoundUp(h, kLanes), queries, dlogits_, kStripQueries, 1,
                       q_rows_ + s * RowFloats(h), RowStride(h), sums.dk + walk_.first * Padded(h),
                       Padded(h)});
-      Multiply<true>({RoundUp(h, kGemmRows), kStripQueries, walk_.count, walk_.keys, 1, RowStride(h),
-                      dlogits_, kStripQueries, dq_ + s * ColumnFloats(h), kStripQueries});
+      Multiply<true>({RoundUp(h, kGemmRows), kStripQueries, walk_.count, walk_.keys, 1,
+                      RowStride(h), dlogits_, kStripQueries, dq_ + s * ColumnFloats(h),
+                      kStripQueries});
     });
     float scales[kStripQueries];
     Fill(scales, kStripQueries, a_.scale);
@@ -177,7 +178,8 @@ class Backward {
       Fill(lse_[s], kStripQueries, kInfinity);  // gives probabilities of 0
       Fill(expected_[s], kStripQueries, 0);
       for (int i = 0; i < strip.count; ++i, dout += RowStride(v)) {
-        ReadRow(a_.dtype, a_.out, a_.QueryRow(head.example, strip.first + i, head.index) * v, v, row_);
+        ReadRow(a_.dtype, a_.out, a_.QueryRow(head.example, strip.first + i, head.index) * v, v,
+                row_);
         Floats products{};
         for (int64_t d = 0; d < v; d += kLanes) products += Load(row_ + d) * Load(dout + d);
         expected_[s][i] = Sum(products);

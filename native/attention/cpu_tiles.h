@@ -31,7 +31,8 @@ inline void ReadTile(DType dtype, const void* array, int64_t first_row, int64_t 
 inline void TransposeStrip(const float* __restrict rows, int64_t dim, float* __restrict columns) {
   for (int64_t d = 0; d < dim; d += kLanes) {
     for (int i = 0; i < kStripQueries; i += kLanes) {
-      Transpose(rows + i * RowStride(dim) + d, RowStride(dim), columns + d * kStripQueries + i, kStripQueries);
+      Transpose(rows + i * RowStride(dim) + d, RowStride(dim), columns + d * kStripQueries + i,
+                kStripQueries);
     }
   }
 }
@@ -89,7 +90,8 @@ class KeyWalk {
     head_ = head;
     int32_t first_query = block * kBlockQueries;
     strip_count = Min<int64_t>(kBlockStrips, CeilDiv(a_.queries - first_query, kStripQueries));
-    for (int s = 0; s < strip_count; ++s) strips[s].Describe(a_, head, first_query + s * kStripQueries);
+    for (int s = 0; s < strip_count; ++s)
+      strips[s].Describe(a_, head, first_query + s * kStripQueries);
   }
 
   // Calls visit(strip index) with `logits` ready, for each pair that is not wholly masked.
@@ -99,7 +101,8 @@ class KeyWalk {
     for (first = 0; first < a_.keys; first += kTileKeys) {
       count = Min(kTileKeys, a_.keys - first);
       Span span = Span::Of(a_.KeyTag(head_.example, first));
-      for (int j = 1; j < kTileKeys; ++j) span = span.With(Span::Of(a_.KeyTag(head_.example, first + j)));
+      for (int j = 1; j < kTileKeys; ++j)
+        span = span.With(Span::Of(a_.KeyTag(head_.example, first + j)));
       bool read = false;
       for (int s = 0; s < strip_count; ++s) {
         const Strip& strip = strips[s];

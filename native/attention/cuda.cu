@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, 2)
                            const __grid_constant__ Workspace workspace, bool aligned) {
   constexpr int kRows = kQueries<kDim>, kColumns = kKeys<kDim>;
   const Tile<kType, kRows, kDim> queries{SharedMemory()};
-  const Tile<kType, kColumns, kDim> keys{queries.memory + queries.kBytes}, values{keys.memory + keys.kBytes};
+  const Tile<kType, kColumns, kDim> keys{queries.memory + queries.kBytes},
+      values{keys.memory + keys.kBytes};
 
   // Late tiles see the most keys, so they go first.
   const int tiles = (a.queries + kRows - 1) / kRows, tile = tiles - 1 - blockIdx.x % tiles;
@@ -88,7 +89,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       peak[r] = top;
       sum[r] *= decay;
 #pragma unroll
-      for (int c = 0; c < weights.kOwnColumns; ++c) sum[r] += weights(r, c) = Exp2(weights(r, c) * to_log2 - base);
+      for (int c = 0; c < weights.kOwnColumns; ++c)
+        sum[r] += weights(r, c) = Exp2(weights(r, c) * to_log2 - base);
 #pragma unroll
       for (int c = 0; c < out.kOwnColumns; ++c) out(r, c) *= decay;
     }
@@ -122,7 +124,7 @@ LaunchError AttentionForward(const AttentionArgs& a, void* stream) {
     constexpr int kDim = decltype(dim)::value;
     if (LaunchError error = SummariseTags(a, workspace, stream)) return error;
     Grid grid{a.examples * a.heads * CeilDiv(a.queries, kQueries<kDim>), dim3(kThreads),
-              (kQueries<kDim> + 2 * kKeys<kDim>) * kDim * 2};
+              (kQueries<kDim> + 2 * kKeys<kDim>)*kDim * 2};
     return Launch(AttentionForwardKernel<decltype(type)::value, kDim>, grid, stream, a, workspace,
                   AllAligned(a));
   });

@@ -39,7 +39,8 @@ constexpr int kRows = 16 * kWarps;
 template <Wanted kWanted, int kDim>
 struct Shape {
   static constexpr bool kKeyRows = kWanted == Wanted::kKeysAndValues;
-  static constexpr int kColumns = kDim <= (kKeyRows ? 64 : 128) && kWanted != Wanted::kBias ? 64 : 32;
+  static constexpr int kColumns =
+      kDim <= (kKeyRows ? 64 : 128) && kWanted != Wanted::kBias ? 64 : 32;
   // dk and dv of 256 features do not fit in registers, so two blocks take half each.
   static constexpr int kFeatures = kKeyRows ? Min(kDim, 128) : kDim, kPieces = kDim / kFeatures;
   static constexpr int kSharedBytes = 2 * (kRows + kColumns) * kDim * 2 + kColumns * sizeof(float2);
@@ -56,7 +57,11 @@ class BackwardBlock {
  public:
   TE_PRAXIS_DEVICE BackwardBlock(const AttentionArgs& a, const Workspace& workspace, int tile,
                                  int first_feature, bool aligned)
-      : a_(a), workspace_(workspace), tile_(tile), first_feature_(first_feature), aligned_(aligned) {}
+      : a_(a),
+        workspace_(workspace),
+        tile_(tile),
+        first_feature_(first_feature),
+        aligned_(aligned) {}
 
   // Adds one head's share to this block's gradient.
   TE_PRAXIS_DEVICE void Add(Head head) {
@@ -153,7 +158,8 @@ class BackwardBlock {
   const Tile<kType, kRows, kDim> left_second_{left_first_.memory + left_first_.kBytes};
   const Tile<kType, S::kColumns, kDim> right_first_{left_second_.memory + left_second_.kBytes};
   const Tile<kType, S::kColumns, kDim> right_second_{right_first_.memory + right_first_.kBytes};
-  float2* const of_columns_ = reinterpret_cast<float2*>(right_second_.memory + right_second_.kBytes);
+  float2* const of_columns_ =
+      reinterpret_cast<float2*>(right_second_.memory + right_second_.kBytes);
   Fragment<1, S::kFeatures> first_sums_{}, second_sums_{};
 };
 
@@ -179,7 +185,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     block.Write({example, 0, kv_index});
   } else {
     const BiasUsers users(a, owner);
-    for (int example = users.first_example; example < users.first_example + users.examples; ++example) {
+    for (int example = users.first_example; example < users.first_example + users.examples;
+         ++example) {
       for (int index = users.first_head; index < users.first_head + users.heads; ++index) {
         block.Add({example, index, index / a.heads_per_kv()});
       }
@@ -203,8 +210,10 @@ LaunchError LaunchBackward(const AttentionArgs& a, const Workspace& workspace, i
 LaunchError Prepare(const AttentionArgs& a, const Workspace& workspace, void* stream) {
   return WithTypeAndDim(a, workspace, [&](auto type, auto) {
     if (LaunchError error = SummariseTags(a, workspace, stream)) return error;
-    Grid grid{a.examples * a.heads * workspace.padded_queries * kLanesPerRow / kThreads, dim3(kThreads)};
-    return Launch(RowStatisticsKernel<decltype(type)::value>, grid, stream, a, workspace, AllAligned(a));
+    Grid grid{a.examples * a.heads * workspace.padded_queries * kLanesPerRow / kThreads,
+              dim3(kThreads)};
+    return Launch(RowStatisticsKernel<decltype(type)::value>, grid, stream, a, workspace,
+                  AllAligned(a));
   });
 }
 
@@ -220,7 +229,8 @@ LaunchError AttentionBackward(const AttentionArgs& a, void* stream) {
 
 LaunchError AttentionBiasGradient(const AttentionArgs& a, void* stream) {
   const Workspace workspace(a, true);
-  const int64_t matrices = BiasUsers::Matrices(a), bytes = matrices * a.queries * a.keys * sizeof(float);
+  const int64_t matrices = BiasUsers::Matrices(a),
+                bytes = matrices * a.queries * a.keys * sizeof(float);
   LaunchError error = Prepare(a, workspace, stream);
   if (!error) error = Zero(a.dbias.data, bytes, stream);
   return error ? error : LaunchBackward<Wanted::kBias>(a, workspace, matrices, stream);

@@ -22,7 +22,8 @@ struct Workspace {
     query_spans = reinterpret_cast<Span*>(statistics + rows);
     key_spans = query_spans + a.examples * query_runs;
     fits = reinterpret_cast<uintptr_t>(statistics) % 16 == 0 &&
-           rows * sizeof(float2) + a.examples * (query_runs + key_runs) * sizeof(Span) <= size_t(a.scratch.bytes);
+           rows * sizeof(float2) + a.examples * (query_runs + key_runs) * sizeof(Span) <=
+               size_t(a.scratch.bytes);
   }
 
   float2* statistics;  // [examples, heads, padded_queries]: lse in base 2, and dout . out
@@ -34,7 +35,9 @@ struct Workspace {
 LaunchError SummariseTags(const AttentionArgs& a, const Workspace& workspace, void* stream);
 
 struct Head {
-  TE_PRAXIS_DEVICE int64_t flat(const AttentionArgs& a) const { return int64_t{example} * a.heads + index; }
+  TE_PRAXIS_DEVICE int64_t flat(const AttentionArgs& a) const {
+    return int64_t{example} * a.heads + index;
+  }
 
   // This head's rows of an array that is laid out as q is, and of one laid out as k is.
   TE_PRAXIS_DEVICE HeadRows Queries(const AttentionArgs& a, const void* array, int dim) const {
@@ -64,7 +67,8 @@ class Logits {
  public:
   using Values = Fragment<kRows / kWarps / 16, kColumns>;
 
-  TE_PRAXIS_DEVICE Logits(const AttentionArgs& a, const Workspace& workspace, Head head, int row_tile)
+  TE_PRAXIS_DEVICE Logits(const AttentionArgs& a, const Workspace& workspace, Head head,
+                          int row_tile)
       : a_(a), workspace_(workspace), head_(head), row_tile_(row_tile) {}
 
   // Moves to the next tile that is not wholly masked, and returns whether there is one.
@@ -86,7 +90,9 @@ class Logits {
     int first;
     bool partial;
   };
-  TE_PRAXIS_DEVICE Place place() const { return {tile_ * kColumns, (whole_ >> tile_ % 32 & 1) == 0}; }
+  TE_PRAXIS_DEVICE Place place() const {
+    return {tile_ * kColumns, (whole_ >> tile_ % 32 & 1) == 0};
+  }
 
   // Finish() leaves logits that are to be multiplied by this. Without a bias or a cap the scale
   // rides on the exponent's multiplication, and costs nothing.
@@ -122,7 +128,8 @@ class Logits {
     const uint64_t kept = Where(origin, [&](Tag query, Tag key, int, int) {
       return Scramble(Noise(seeds[0], query.index) + Noise(seeds[1], key.index)) >= a_.drop_below;
     });
-    values.Each([&](float& x, int r, int c) { visit(x, r, c, Bit(kept, r, c) ? a_.kept_scale : 0.f); });
+    values.Each(
+        [&](float& x, int r, int c) { visit(x, r, c, Bit(kept, r, c) ? a_.kept_scale : 0.f); });
   }
 
   // Calls visit(value, element) for the pairs that a [queries, keys] array holds.
@@ -154,7 +161,9 @@ class Logits {
     TE_PRAXIS_DEVICE int Column(int c) const { return column + c / 2 * 8 + c % 2; }
   };
   TE_PRAXIS_DEVICE Origin OriginOf(Place place) const {
-    return {{Unhoisted(head_.example), Unhoisted(head_.index), 0}, Unhoisted(Row(0)), Unhoisted(place.first) + Values::ColumnOf(0)};
+    return {{Unhoisted(head_.example), Unhoisted(head_.index), 0},
+            Unhoisted(Row(0)),
+            Unhoisted(place.first) + Values::ColumnOf(0)};
   }
 
   template <bool kKey>
@@ -176,13 +185,17 @@ class Logits {
       uint32_t own = 0;
 #pragma unroll
       for (int r = 0; r < Values::kOwnRows; ++r) {
-        own |= (kKeyRows ? test(column, rows[r], o.Column(c), o.Row(r)) : test(rows[r], column, o.Row(r), o.Column(c))) << r;
+        own |= (kKeyRows ? test(column, rows[r], o.Column(c), o.Row(r))
+                         : test(rows[r], column, o.Row(r), o.Column(c)))
+               << r;
       }
       bits |= uint64_t{own} << c * Values::kOwnRows;
     }
     return bits;
   }
-  TE_PRAXIS_DEVICE static bool Bit(uint64_t bits, int r, int c) { return bits >> (c * Values::kOwnRows + r) & 1; }
+  TE_PRAXIS_DEVICE static bool Bit(uint64_t bits, int r, int c) {
+    return bits >> (c * Values::kOwnRows + r) & 1;
+  }
 
   TE_PRAXIS_DEVICE void Judge(int tile, int columns) {
     const Workspace& w = workspace_;
@@ -190,10 +203,10 @@ class Logits {
     if (tile * kColumns < columns) {
       const int64_t example = Unhoisted(head_.example);
       const int own = Unhoisted(row_tile_);
-      Span queries = SpanOfTile<kKeyRows ? kColumns : kRows>(
-          w.query_spans + example * w.query_runs, w.query_runs, kKeyRows ? tile : own);
-      Span keys = SpanOfTile<kKeyRows ? kRows : kColumns>(
-          w.key_spans + example * w.key_runs, w.key_runs, kKeyRows ? own : tile);
+      Span queries = SpanOfTile<kKeyRows ? kColumns : kRows>(w.query_spans + example * w.query_runs,
+                                                             w.query_runs, kKeyRows ? tile : own);
+      Span keys = SpanOfTile<kKeyRows ? kRows : kColumns>(w.key_spans + example * w.key_runs,
+                                                          w.key_runs, kKeyRows ? own : tile);
       live = !SeesNone(queries, keys);
       whole = SeesAll(queries, keys) && (tile + 1) * kColumns <= columns;
     }
@@ -214,7 +227,8 @@ template <class Body>
 LaunchError WithTypeAndDim(const AttentionArgs& a, const Workspace& workspace, Body body) {
   const int dim = Max(a.key_dim, a.value_dim);
   if (!workspace.fits) return "the scratch buffer is too small or misaligned";
-  if (a.examples > INT32_MAX || int64_t{a.heads} * dim > INT32_MAX) return "too many examples or heads";
+  if (a.examples > INT32_MAX || int64_t{a.heads} * dim > INT32_MAX)
+    return "too many examples or heads";
   return WithHalfType(a.dtype, [&](auto type) -> LaunchError {
     if (dim <= 64) return body(type, std::integral_constant<int, 64>());
     if (dim <= 128) return body(type, std::integral_constant<int, 128>());

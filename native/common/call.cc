@@ -11,8 +11,8 @@ namespace {
 }
 
 std::string Name(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "bfloat16", "float16", "int32",
-                                    "uint32",  "bool",     "uint8", "float8_e4m3fn", "float8_e5m2"};
+  constexpr const char* kNames[] = {"float32", "bfloat16", "float16",       "int32",      "uint32",
+                                    "bool",    "uint8",    "float8_e4m3fn", "float8_e5m2"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -61,7 +61,8 @@ void* Call::Required(std::string_view name, std::string_view layout, DType dtype
     std::string problem = "has shape [";
     for (int64_t i = 0; i < rank; ++i) problem += (i ? ", " : "") + std::to_string(shape[i]);
     problem += "], which is empty or does not fit the layout '" + std::string(layout) + "' with";
-    for (auto [letter, size] : sizes_) problem += std::string{' ', letter, '='} + std::to_string(size);
+    for (auto [letter, size] : sizes_)
+      problem += std::string{' ', letter, '='} + std::to_string(size);
     Refuse(name, problem);
   }
   return buffer.data;

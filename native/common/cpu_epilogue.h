@@ -19,7 +19,8 @@ class Epilogue {
     __atomic_fetch_add(cast_.saturated + group_, saturated_, __ATOMIC_RELAXED);
     uint32_t* amax = cast_.amax + group_;
     for (uint32_t seen = 0; seen < amax_;) {
-      if (__atomic_compare_exchange_n(amax, &seen, amax_, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) break;
+      if (__atomic_compare_exchange_n(amax, &seen, amax_, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        break;
     }
   }
 

@@ -34,18 +34,18 @@ InstructionSet ActiveInstructionSet();
 void SetInstructionSet(InstructionSet);
 
 // Each cpu.cc is compiled once for each set, into the namespace that TE_PRAXIS_ISA names.
-#define TE_PRAXIS_DECLARE_KERNEL(name, Args)     \
-  namespace portable {                           \
-  CpuJob* name(const Args&, int64_t threads);    \
-  }                                              \
-  namespace avx2 {                               \
-  CpuJob* name(const Args&, int64_t threads);    \
-  }                                              \
-  namespace avx512 {                             \
-  CpuJob* name(const Args&, int64_t threads);    \
-  }                                              \
-  namespace cuda {                               \
-  LaunchError name(const Args&, void* stream);   \
+#define TE_PRAXIS_DECLARE_KERNEL(name, Args)   \
+  namespace portable {                         \
+  CpuJob* name(const Args&, int64_t threads);  \
+  }                                            \
+  namespace avx2 {                             \
+  CpuJob* name(const Args&, int64_t threads);  \
+  }                                            \
+  namespace avx512 {                           \
+  CpuJob* name(const Args&, int64_t threads);  \
+  }                                            \
+  namespace cuda {                             \
+  LaunchError name(const Args&, void* stream); \
   }
 
 }  // namespace te_praxis

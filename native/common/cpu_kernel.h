@@ -46,7 +46,8 @@ TE_PRAXIS_INLINE bool InPlace(DType dtype, int64_t count) {
 }
 
 // The elements where they are, if that can be, or else read into `spare`.
-inline const float* ViewRow(DType dtype, const void* array, int64_t offset, int64_t count, float* spare) {
+inline const float* ViewRow(DType dtype, const void* array, int64_t offset, int64_t count,
+                            float* spare) {
   if (InPlace(dtype, count)) return static_cast<const float*>(array) + offset;
   ReadRow(dtype, array, offset, count, spare);
   return spare;

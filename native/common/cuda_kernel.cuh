@@ -39,8 +39,8 @@ LaunchError Launch(void (*kernel)(Parameters...), Grid grid, void* stream,
                    std::common_type_t<Parameters>... arguments) {
   if (grid.blocks > INT32_MAX) return "the operands need more than 2^31 blocks";
   if (grid.shared_bytes > 48 << 10) {
-    cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+    cudaError_t status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                              grid.shared_bytes);
     if (status != cudaSuccess) return Describe(status);
   }
   cudaLaunchConfig_t config{};

@@ -70,7 +70,8 @@ struct Tile {
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < kRows; i += kRowsAtOnce, offset += step) {
-        CopyAsync(Chunk(row + i % 8, chunk) + i / 8 * 8 * kDim * 2, from.data + (i < rows ? offset : 0), i < rows);
+        CopyAsync(Chunk(row + i % 8, chunk) + i / 8 * 8 * kDim * 2,
+                  from.data + (i < rows ? offset : 0), i < rows);
       }
       return;
     }
@@ -153,7 +154,8 @@ TE_PRAXIS_DEVICE void AddWeightedRows(Fragment<kBands, kColumns>& sums,
     }
 #pragma unroll
     for (int n = 0; n < kColumns / 8; n += 2) {
-      LoadMatrices<true>(b, rows.Chunk(Lane() % 16, Lane() / 16, step * 16, n / 2) + first_column * 2);
+      LoadMatrices<true>(b,
+                         rows.Chunk(Lane() % 16, Lane() / 16, step * 16, n / 2) + first_column * 2);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         Mma<kType>(sums.at[band][n], a[band], b[0], b[1]);

@@ -33,7 +33,8 @@ TE_PRAXIS_INLINE uint16_t ToFloat16(float value) {
     narrow = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
   } else if (magnitude >= 0x38800000) {
     narrow = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  } else {  // Floats next to 0.5 are spaced as float16 subnormals are, so the sum does the rounding.
+  } else {  // Floats next to 0.5 are spaced as float16 subnormals are, so the sum does the
+            // rounding.
     narrow = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - 0x3f000000;
   }
   return narrow | (bits >> 16 & 0x8000);

@@ -39,9 +39,9 @@ bool Register(const char* name, Args (*decode)(Call&),
 #define TE_PRAXIS_LAUNCHER(function) nullptr
 #endif
 
-#define TE_PRAXIS_REGISTER(name, function, decode)                                             \
-  const bool name##_registered = Register<decltype(decode(std::declval<Call&>()))>(      \
-      #name, decode, {portable::function, avx2::function, avx512::function}, \
+#define TE_PRAXIS_REGISTER(name, function, decode)                                  \
+  const bool name##_registered = Register<decltype(decode(std::declval<Call&>()))>( \
+      #name, decode, {portable::function, avx2::function, avx512::function},        \
       TE_PRAXIS_LAUNCHER(function))
 
 }  // namespace te_praxis

@@ -13,7 +13,17 @@
 
 namespace te_praxis {
 
-enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt32, kUInt32, kBool, kUInt8, kE4M3, kE5M2 };
+enum class DType : int32_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt32,
+  kUInt32,
+  kBool,
+  kUInt8,
+  kE4M3,
+  kE5M2
+};
 
 constexpr float kInfinity = __builtin_huge_valf();
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kMaxTeam) StatisticsKernel(CrossEntropyArgs a,
   const int label = a.labels[row];
   float peak = -kInfinity, mass = 0, picked = 0, total = 0;
   int argmax = 0;
-  OverRow<kType>(a, aligned, [&](int column, int count, float(&z)[kPack<kType>]) {
+  OverRow<kType>(a, aligned, [&](int column, int count, float (&z)[kPack<kType>]) {
     const float before = peak;
 #pragma unroll
     for (int i = 0; i < kPack<kType>; ++i) {
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kMaxTeam) GradientKernel(CrossEntropyArgs a, b
   const int label = a.labels[row];
   const RowCoefficients c = a.coefficients[row];
   const float inverse_cap = a.cap > 0 ? Reciprocal(a.cap) : 0;
-  OverRow<kType>(a, aligned, [&](int column, int count, float(&z)[kPack<kType>]) {
+  OverRow<kType>(a, aligned, [&](int column, int count, float (&z)[kPack<kType>]) {
 #pragma unroll
     for (int i = 0; i < kPack<kType>; ++i) {
       const float target = c.uniform + (column + i == label ? c.label : 0);

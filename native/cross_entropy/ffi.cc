@@ -28,7 +28,8 @@ CrossEntropyArgs Statistics(Call& call) {
 
 CrossEntropyArgs Gradient(Call& call) {
   CrossEntropyArgs a = Inputs(call);
-  a.coefficients = static_cast<RowCoefficients*>(call.Required("coefficients", "tf", DType::kFloat32));
+  a.coefficients =
+      static_cast<RowCoefficients*>(call.Required("coefficients", "tf", DType::kFloat32));
   a.dlogits = call.Required("dlogits", "tv", a.dtype);
   call.Check(call.size('f') == 4, "a row must have 4 coefficients");
   return a;

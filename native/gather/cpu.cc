@@ -25,7 +25,8 @@ CpuJob* GatherRows(const GatherArgs& a, int64_t) {
       if (source < 0) continue;
       ReadRow(a.dtype, a.x, source, a.width, row);
       const float weight = a.Weight(target, choice);
-      for (int64_t i = 0; i < a.width; i += kLanes) Store(sum + i, Load(sum + i) + weight * Load(row + i));
+      for (int64_t i = 0; i < a.width; i += kLanes)
+        Store(sum + i, Load(sum + i) + weight * Load(row + i));
     }
     WriteRow(a.dtype, a.y, target * a.width, a.width, sum);
   });

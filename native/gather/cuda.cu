@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kMaxTeam) GatherDotsKernel(GatherArgs a, bool 
 LaunchError GatherRows(const GatherArgs& a, void* stream) {
   return WithType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    Grid grid{CeilDiv(a.groups * a.targets * CeilDiv(a.width, kPack<kType>), kThreads), dim3(kThreads)};
+    Grid grid{CeilDiv(a.groups * a.targets * CeilDiv(a.width, kPack<kType>), kThreads),
+              dim3(kThreads)};
     return Launch(GatherRowsKernel<kType>, grid, stream, a, Aligned<kType>(a.width, a.x, a.y));
   });
 }
@@ -60,8 +61,9 @@ LaunchError GatherRows(const GatherArgs& a, void* stream) {
 LaunchError GatherDots(const GatherArgs& a, void* stream) {
   return WithType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    return Launch(GatherDotsKernel<kType>, TeamGrid(a.groups * a.targets * a.choices, a.width, 2 * kPack<kType>),
-                  stream, a, Aligned<kType>(a.width, a.x, a.other));
+    return Launch(GatherDotsKernel<kType>,
+                  TeamGrid(a.groups * a.targets * a.choices, a.width, 2 * kPack<kType>), stream, a,
+                  Aligned<kType>(a.width, a.x, a.other));
   });
 }
 

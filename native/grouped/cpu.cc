@@ -9,8 +9,9 @@ namespace {
 constexpr int64_t kRows = 264, kColumns = 384, kDepth = 128;
 // The extra cache line keeps rows from sharing a few cache sets.
 constexpr int64_t Stride(int64_t width) { return Padded(width) + 16; }
-constexpr int64_t kFloatsOfA = Max(kRows * Stride(kDepth), kDepth * Stride(kRows));
-constexpr int64_t kWorkerFloats = kFloatsOfA + (kDepth + kRows) * Stride(kColumns) + kLanes * kDepth;
+constexpr int64_t kFloatsOfA = Max(kRows * Stride(kDepth), kDepth* Stride(kRows));
+constexpr int64_t kWorkerFloats =
+    kFloatsOfA + (kDepth + kRows) * Stride(kColumns) + kLanes * kDepth;
 
 // Part of a row-major matrix. If it is `flipped`, the product uses its transpose.
 struct Operand {
@@ -22,7 +23,8 @@ struct Operand {
 void Read(DType dtype, Operand from, int64_t row, int64_t column, int64_t rows, int64_t columns,
           float* to, int64_t stride) {
   for (int64_t i = 0; i < rows; ++i) {
-    ReadRow(dtype, from.data, from.offset + (row + i) * from.stride + column, columns, to + i * stride);
+    ReadRow(dtype, from.data, from.offset + (row + i) * from.stride + column, columns,
+            to + i * stride);
   }
 }
 
@@ -60,7 +62,8 @@ void Block(const GroupedArgs& g, Operand left, Operand right, int64_t rows, int6
                   : Read(g.dtype, right, step, 0, count, columns, b, stride);
     step ? Multiply<true>(gemm) : Multiply<false>(gemm);
   }
-  for (int64_t i = 0; i < rows; ++i) WriteRow(g.dtype, g.y, offset + i * g.outputs, columns, c + i * stride);
+  for (int64_t i = 0; i < rows; ++i)
+    WriteRow(g.dtype, g.y, offset + i * g.outputs, columns, c + i * stride);
 }
 
 }  // namespace
@@ -74,20 +77,23 @@ CpuJob* GroupedProduct(const GroupedArgs& a, int64_t) {
     const int64_t column = task % blocks * kColumns, matrix = run.expert * a.inputs * a.outputs;
     const Operand w = a.transposed ? Operand{a.w, matrix + column * a.inputs, a.inputs, true}
                                    : Operand{a.w, matrix + column, a.outputs, false};
-    Block(a, {a.x, run.first * a.inputs, a.inputs, false}, w, run.count, Min(kColumns, a.outputs - column),
-          run.left_over ? 0 : a.inputs, run.first * a.outputs + column, memory.worker);
+    Block(a, {a.x, run.first * a.inputs, a.inputs, false}, w, run.count,
+          Min(kColumns, a.outputs - column), run.left_over ? 0 : a.inputs,
+          run.first * a.outputs + column, memory.worker);
   });
 }
 
 CpuJob* GroupedOuter(const GroupedArgs& a, int64_t) {
   const int64_t across = CeilDiv(a.outputs, kColumns), blocks = across * CeilDiv(a.inputs, kRows);
-  return MakeJob({a.groups * a.experts * blocks, kWorkerFloats}, [=](int64_t task, JobMemory memory) {
-    const Rows run = Rows::OfExpert(a, task / blocks);
-    const int64_t row = task % blocks / across * kRows, column = task % across * kColumns;
-    Block(a, {a.x, run.first * a.inputs + row, a.inputs, true},
-          {a.w, run.first * a.outputs + column, a.outputs, false}, Min(kRows, a.inputs - row),
-          Min(kColumns, a.outputs - column), run.count, (run.expert * a.inputs + row) * a.outputs + column, memory.worker);
-  });
+  return MakeJob(
+      {a.groups * a.experts * blocks, kWorkerFloats}, [=](int64_t task, JobMemory memory) {
+        const Rows run = Rows::OfExpert(a, task / blocks);
+        const int64_t row = task % blocks / across * kRows, column = task % across * kColumns;
+        Block(a, {a.x, run.first * a.inputs + row, a.inputs, true},
+              {a.w, run.first * a.outputs + column, a.outputs, false}, Min(kRows, a.inputs - row),
+              Min(kColumns, a.outputs - column), run.count,
+              (run.expert * a.inputs + row) * a.outputs + column, memory.worker);
+      });
 }
 
 }  // namespace te_praxis::TE_PRAXIS_ISA

@@ -10,7 +10,8 @@ constexpr int kSide = 128, kDepth = 64, kBands = kSide / kWarps / 16;
 constexpr int kTileBytes = kSide * kDepth * 2;
 
 // The part of a [*, width] array that starts at a row and a column, and has `rows` rows.
-TE_PRAXIS_DEVICE HeadRows Part(const void* array, int64_t width, int64_t row, int column, int rows) {
+TE_PRAXIS_DEVICE HeadRows Part(const void* array, int64_t width, int64_t row, int column,
+                               int rows) {
   HeadRows part(array, row, rows, 1, width);
   part.data += column;
   part.dim -= column;
@@ -30,14 +31,20 @@ struct Operand {
   // Four 8x8 matrices. A lane's is `far` halves along the side, and `deep` along the depth.
   TE_PRAXIS_DEVICE void Load(uint32_t (&r)[4], int sixteenth, int step, int far, int deep) const {
     const int side = 2 * sixteenth + far, depth = 2 * step + deep;
-    LoadMatrices<kDeep>(r, tile.Chunk((kDeep ? depth : side) * 8 + Lane() % 8, kDeep ? side : depth));
+    LoadMatrices<kDeep>(r,
+                        tile.Chunk((kDeep ? depth : side) * 8 + Lane() % 8, kDeep ? side : depth));
   }
 };
 
 template <DType kType, bool kLeftDeep, bool kRightDeep>
-TE_PRAXIS_DEVICE void MultiplyTile(HeadRows left, HeadRows right, int depth, HeadRows result, bool aligned) {
-  auto left_at = [](int step) { return Operand<kType, kLeftDeep>{{SharedMemory() + step / kDepth % 2 * 2 * kTileBytes}}; };
-  auto right_at = [&](int step) { return Operand<kType, kRightDeep>{{left_at(step).tile.memory + kTileBytes}}; };
+TE_PRAXIS_DEVICE void MultiplyTile(HeadRows left, HeadRows right, int depth, HeadRows result,
+                                   bool aligned) {
+  auto left_at = [](int step) {
+    return Operand<kType, kLeftDeep>{{SharedMemory() + step / kDepth % 2 * 2 * kTileBytes}};
+  };
+  auto right_at = [&](int step) {
+    return Operand<kType, kRightDeep>{{left_at(step).tile.memory + kTileBytes}};
+  };
   auto start_reading = [&](int step) {
     if (step >= depth) return;
     left_at(step).StartReading(left, step, aligned);
@@ -79,10 +86,12 @@ __global__ void __launch_bounds__(kThreads, 2) GroupedProductKernel(GroupedArgs 
   const Rows run = Rows::OfTile(a, blockIdx.x / blocks, kSide);
   if (run.count == 0) return;
   const int64_t expert = run.left_over ? 0 : run.expert;
-  const HeadRows w = kTransposed ? Part(a.w, a.inputs, expert * a.outputs + column, 0, a.outputs - column)
-                                 : Part(a.w, a.outputs, expert * a.inputs, column, a.inputs);
-  MultiplyTile<kType, false, !kTransposed>(Part(a.x, a.inputs, run.first, 0, run.count), w, run.left_over ? 0 : a.inputs,
-                                           Part(a.y, a.outputs, run.first, column, run.count), aligned);
+  const HeadRows w = kTransposed
+                         ? Part(a.w, a.inputs, expert * a.outputs + column, 0, a.outputs - column)
+                         : Part(a.w, a.outputs, expert * a.inputs, column, a.inputs);
+  MultiplyTile<kType, false, !kTransposed>(
+      Part(a.x, a.inputs, run.first, 0, run.count), w, run.left_over ? 0 : a.inputs,
+      Part(a.y, a.outputs, run.first, column, run.count), aligned);
 }
 
 template <DType kType>
@@ -90,14 +99,17 @@ __global__ void __launch_bounds__(kThreads, 2) GroupedOuterKernel(GroupedArgs a,
   const int across = CeilDiv(a.outputs, kSide), blocks = across * CeilDiv(a.inputs, kSide);
   const int row = blockIdx.x % blocks / across * kSide, column = blockIdx.x % across * kSide;
   const Rows run = Rows::OfExpert(a, blockIdx.x / blocks);
-  MultiplyTile<kType, true, true>(Part(a.x, a.inputs, run.first, row, run.count),
-                                  Part(a.w, a.outputs, run.first, column, run.count), run.count,
-                                  Part(a.y, a.outputs, run.expert * a.inputs + row, column, a.inputs - row), aligned);
+  MultiplyTile<kType, true, true>(
+      Part(a.x, a.inputs, run.first, row, run.count),
+      Part(a.w, a.outputs, run.first, column, run.count), run.count,
+      Part(a.y, a.outputs, run.expert * a.inputs + row, column, a.inputs - row), aligned);
 }
 
-LaunchError LaunchTiles(void (*kernel)(GroupedArgs, bool), const GroupedArgs& a, int64_t tiles_down, void* stream) {
+LaunchError LaunchTiles(void (*kernel)(GroupedArgs, bool), const GroupedArgs& a, int64_t tiles_down,
+                        void* stream) {
   Grid grid{a.groups * tiles_down * CeilDiv(a.outputs, kSide), dim3(kThreads), 4 * kTileBytes};
-  return Launch(kernel, grid, stream, a, a.outputs % 8 == 0 && Aligned<DType::kBFloat16>(a.inputs, a.x, a.w, a.y));
+  return Launch(kernel, grid, stream, a,
+                a.outputs % 8 == 0 && Aligned<DType::kBFloat16>(a.inputs, a.x, a.w, a.y));
 }
 
 }  // namespace
@@ -105,14 +117,16 @@ LaunchError LaunchTiles(void (*kernel)(GroupedArgs, bool), const GroupedArgs& a,
 LaunchError GroupedProduct(const GroupedArgs& a, void* stream) {
   return WithHalfType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    return LaunchTiles(a.transposed ? GroupedProductKernel<kType, true> : GroupedProductKernel<kType, false>,
-                       a, Rows::MaxTiles(a, kSide), stream);
+    return LaunchTiles(
+        a.transposed ? GroupedProductKernel<kType, true> : GroupedProductKernel<kType, false>, a,
+        Rows::MaxTiles(a, kSide), stream);
   });
 }
 
 LaunchError GroupedOuter(const GroupedArgs& a, void* stream) {
   return WithHalfType(a.dtype, [&](auto type) {
-    return LaunchTiles(GroupedOuterKernel<decltype(type)::value>, a, a.experts * CeilDiv(a.inputs, kSide), stream);
+    return LaunchTiles(GroupedOuterKernel<decltype(type)::value>, a,
+                       a.experts * CeilDiv(a.inputs, kSide), stream);
   });
 }
 

@@ -2,7 +2,8 @@
 // the next sizes[e] rows. Rows that are left over give zeros, and cost no arithmetic.
 //
 //   GroupedProduct: y[rows, outputs] = x[rows, inputs] w[e, inputs, outputs], or with w transposed
-//   GroupedOuter:   y[e, inputs, outputs] = the transpose of x[rows, inputs], times w[rows, outputs]
+//   GroupedOuter:   y[e, inputs, outputs] = the transpose of x[rows, inputs], times w[rows,
+//   outputs]
 #pragma once
 #include "native/common/cpu_job.h"
 
@@ -45,7 +46,8 @@ struct Rows {
     for (int64_t e = 0; e <= a.experts; ++e) {
       const int64_t expert = group * a.experts + e, room = a.rows - first;
       const int64_t count = e == a.experts ? room : Min<int64_t>(Max(a.sizes[expert], 0), room);
-      if (skip < count) return {expert, group * a.rows + first + skip, Min(height, count - skip), e == a.experts};
+      if (skip < count)
+        return {expert, group * a.rows + first + skip, Min(height, count - skip), e == a.experts};
       skip -= RoundUp(count, height);
       first += count;
     }

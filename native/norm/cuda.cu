@@ -28,7 +28,8 @@ template <DType kType>
 __global__ void __launch_bounds__(kMaxTeam, 1) NormForwardKernel(NormArgs a, bool aligned) {
   constexpr int kN = kPack<kType>;
   const int64_t index = TeamIndex(), start = index * a.width, weights = index / a.rows * a.width;
-  const RowPasses<kType, kForwardElements> row{index < a.groups * a.rows && !a.cast.idle(index / a.rows) ? int(a.width) : 0};
+  const RowPasses<kType, kForwardElements> row{
+      index < a.groups * a.rows && !a.cast.idle(index / a.rows) ? int(a.width) : 0};
   Pack<kType> x[row.kPacks];
   auto read = [&](int p, int column) {
     x[p] = Pack<kType>::Read(a.x, start + column, row.width - column, aligned);

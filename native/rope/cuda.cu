@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(RopeArgs a, bool aligned)
     y[v] = xv * cos[i] + xu * sine;
   }
 #pragma unroll
-  for (int p = 0; p < 2; ++p) Pack<kType>::Of(y + p * kN).Write(a.y, offsets[p], counts[p], aligned);
+  for (int p = 0; p < 2; ++p)
+    Pack<kType>::Of(y + p * kN).Write(a.y, offsets[p], counts[p], aligned);
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(RopeArgs a, bool aligned)
 LaunchError Rope(const RopeArgs& a, void* stream) {
   return WithType(a.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    Grid grid{CeilDiv(a.tokens * a.heads * CeilDiv(a.pairs, kPack<kType>), kThreads), dim3(kThreads)};
+    Grid grid{CeilDiv(a.tokens * a.heads * CeilDiv(a.pairs, kPack<kType>), kThreads),
+              dim3(kThreads)};
     return Launch(a.interleaved ? RopeKernel<kType, true> : RopeKernel<kType, false>, grid, stream,
                   a, Aligned<kType>(a.pairs, a.x, a.cos, a.sin, a.y));
   });

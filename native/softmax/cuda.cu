@@ -41,7 +41,9 @@ __global__ void __launch_bounds__(kMaxTeam) SoftmaxForwardKernel(SoftmaxArgs a, 
     if (mask && count) shown[p] &= ReadMask<kN>(mask + column, count, aligned);
   };
   // Rounded on its own in every pass, so that the largest logit minus the peak is exactly 0.
-  auto logit = [&](int p, int i) { return shown[p] >> i & 1 ? __fmul_rn(x[p][i], to_log2) : -kInfinity; };
+  auto logit = [&](int p, int i) {
+    return shown[p] >> i & 1 ? __fmul_rn(x[p][i], to_log2) : -kInfinity;
+  };
 
   float peak[1] = {-kInfinity}, sum[1] = {};
   row.Pass(true, read, [&](int p, int) {

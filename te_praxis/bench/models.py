@@ -28,28 +28,46 @@ def workload(name: str, **attributes: Any) -> Any:
 class LossStep:
     """The loss and its gradient, on an experiment's first batch. `options` are `accelerate`'s."""
 
-    def __init__(self, experiment: Any, options: dict[str, Any] | None, devices: Sequence[Any] = ()) -> None:
-        config = (experiment.task() if options is None else accelerate(experiment.task(), **options)).model
+    def __init__(
+        self, experiment: Any, options: dict[str, Any] | None, devices: Sequence[Any] = ()
+    ) -> None:
+        config = (
+            experiment.task() if options is None else accelerate(experiment.task(), **options)
+        ).model
         self.model = base_hyperparams.instantiate(config)
         self.batch = base_hyperparams.instantiate(experiment.datasets()[0]).get_next()
         shape = config.ici_mesh_shape
-        self.mesh = jax.sharding.Mesh(np.reshape(list(devices or jax.devices())[: np.prod(shape)], shape), config.mesh_axis_names)
+        self.mesh = jax.sharding.Mesh(
+            np.reshape(list(devices or jax.devices())[: np.prod(shape)], shape),
+            config.mesh_axis_names,
+        )
 
     def initial_variables(self) -> Any:
         with self.mesh, base_layer.JaxContext.new_context():
             return jax.jit(self.model.init)(jax.random.PRNGKey(0), self.batch)
 
     def compile(self) -> Any:
+        def narrowed(x: jax.Array) -> jax.Array:
+            """As Paxml's trainer does."""
+            return x.astype(self.model.fprop_dtype) if x.dtype == jnp.float32 else x
+
         def loss(variables: Any, batch: Any) -> jax.Array:
+            variables, batch = jax.tree.map(narrowed, (variables, batch))
             return self.model.apply(variables, batch)[0]["total_loss"][0]
 
         def placed(shape: Any, dtype: Any, spec: jax.P) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=jax.NamedSharding(self.mesh, spec))
+            return jax.ShapeDtypeStruct(
+                tuple(shape), dtype, sharding=jax.NamedSharding(self.mesh, spec)
+            )
 
         with self.mesh, base_layer.JaxContext.new_context():
             hparams = self.model.abstract_init_with_metadata(self.batch)
-            specs = base_layer.var_partition_specs(hparams, self.model.mesh_shape, self.model.mesh_axis_names)
-            variables = jax.tree.map(lambda h, spec: placed(h.full_shape, h.dtype, spec), hparams, specs)
+            specs = base_layer.var_partition_specs(
+                hparams, self.model.mesh_shape, self.model.mesh_axis_names
+            )
+            variables = jax.tree.map(
+                lambda h, spec: placed(h.full_shape, h.dtype, spec), hparams, specs
+            )
             batch = jax.tree.map(lambda x: placed(x.shape, x.dtype, jax.P()), self.batch)
             return jax.jit(jax.value_and_grad(loss)).lower(variables, batch).compile()
 
@@ -66,7 +84,10 @@ def _flops(w: Any, kv_heads: int, documents: list[int]) -> float:
     tokens, d, last = sum(documents), w.MODEL_DIMS, w.MODEL_DIMS * w.HIDDEN_DIMS
     weights = 2 * d * d + 2 * d * kv_heads * w.DIMS_PER_HEAD + (2 + w.USE_GATED_ACTIVATION) * last
     attention = 9 * d * sum(length**2 for length in documents)
-    return w.NUM_LAYERS * (2 * tokens * (4 * weights - last) + attention) + 6 * tokens * d * w.VOCAB_SIZE
+    return (
+        w.NUM_LAYERS * (2 * tokens * (4 * weights - last) + attention)
+        + 6 * tokens * d * w.VOCAB_SIZE
+    )
 
 
 def _gradient_error(ours: Any, stock: Any) -> float:
@@ -75,28 +96,60 @@ def _gradient_error(ours: Any, stock: Any) -> float:
     return float(max(jax.tree.leaves(errors)))
 
 
-def workloads(names: Sequence[str], dtype: str, rounds: int, torch_python: str | None) -> Iterator[Row]:
+def workloads(
+    names: Sequence[str], dtype: str, rounds: int, torch_python: str | None
+) -> Iterator[Row]:
     for name in names:
         w = workload(name, FPROP_DTYPE=getattr(jnp, dtype))
         steps = {"ours": LossStep(w, {}), "stock": LossStep(w, None)}
         executables = {label: step.compile() for label, step in steps.items()}
-        arguments = jax.device_put((steps["ours"].initial_variables(), steps["ours"].batch), executables["ours"].input_shardings[0])
+        arguments = jax.device_put(
+            (steps["ours"].initial_variables(), steps["ours"].batch),
+            executables["ours"].input_shardings[0],
+        )
         error = _gradient_error(*(executable(*arguments)[1] for executable in executables.values()))
-        contenders = {label: timing.of_executable(e, *arguments) for label, e in executables.items()}
-        documents, kv_heads = _documents(steps["ours"].batch), getattr(w, "NUM_KV_HEADS", w.MODEL_DIMS // w.DIMS_PER_HEAD)
-        sizes = {"layers": w.NUM_LAYERS, "d": w.MODEL_DIMS, "hidden": w.HIDDEN_DIMS, "dim": w.DIMS_PER_HEAD, "vocab": w.VOCAB_SIZE}
-        with pytorch.contenders(torch_python, kind="model", dtype=dtype, llama=w.USE_GATED_ACTIVATION, kv_heads=kv_heads, documents=documents, **sizes) as torch:
-            timed = timing.with_floor(contenders | torch, _flops(w, kv_heads, documents), dtype, rounds)
+        contenders = {
+            label: timing.of_executable(e, *arguments) for label, e in executables.items()
+        }
+        documents, kv_heads = (
+            _documents(steps["ours"].batch),
+            getattr(w, "NUM_KV_HEADS", w.MODEL_DIMS // w.DIMS_PER_HEAD),
+        )
+        sizes = {
+            "layers": w.NUM_LAYERS,
+            "d": w.MODEL_DIMS,
+            "hidden": w.HIDDEN_DIMS,
+            "dim": w.DIMS_PER_HEAD,
+            "vocab": w.VOCAB_SIZE,
+        }
+        with pytorch.contenders(
+            torch_python,
+            kind="model",
+            dtype=dtype,
+            llama=w.USE_GATED_ACTIVATION,
+            kv_heads=kv_heads,
+            documents=documents,
+            **sizes,
+        ) as torch:
+            timed = timing.with_floor(
+                contenders | torch, _flops(w, kv_heads, documents), dtype, rounds
+            )
         yield {"name": name, "gradient_error": error, **timed}
 
 
 def memory(dtype: str) -> Iterator[Row]:
     """Compiled, and never run."""
-    cases = {f"Long, {2**n:,} tokens in 8 documents": ("Long", {"MAX_SEQ_LEN": 2**n, "DOCUMENTS": 8}) for n in range(11, 17)}
+    cases = {
+        f"Long, {2**n:,} tokens in 8 documents": ("Long", {"MAX_SEQ_LEN": 2**n, "DOCUMENTS": 8})
+        for n in range(11, 17)
+    }
     cases["Llama, vocabulary 131,072"] = ("Llama", {"VOCAB_SIZE": 2**17})
     for label, (name, attributes) in cases.items():
         w = workload(name, FPROP_DTYPE=getattr(jnp, dtype), **attributes)
-        results = {side: {"memory": LossStep(w, options).memory()} for side, options in (("ours", {}), ("stock", None))}
+        results = {
+            side: {"memory": LossStep(w, options).memory()}
+            for side, options in (("ours", {}), ("stock", None))
+        }
         yield {"name": label, "tokens": attributes.get("MAX_SEQ_LEN"), "results": results}
 
 
@@ -104,7 +157,11 @@ def _mixture_step(config: Any, x: jax.Array) -> timing.Contender:
     layer = base_hyperparams.instantiate(config)
     with base_layer.JaxContext.new_context():
         variables = jax.jit(layer.init)(jax.random.PRNGKey(0), x[:, :128])
-        return timing.compiled(jax.grad(lambda v, x: jnp.square(layer.apply(v, x).astype(jnp.float32)).sum(), (0, 1)), variables, x)
+        return timing.compiled(
+            jax.grad(lambda v, x: jnp.square(layer.apply(v, x).astype(jnp.float32)).sum(), (0, 1)),
+            variables,
+            x,
+        )
 
 
 def experts(dtype: str, rounds: int) -> Iterator[Row]:
@@ -112,9 +169,18 @@ def experts(dtype: str, rounds: int) -> Iterator[Row]:
     width, hidden = 512, 1024
     for tokens, count in ((4096, 8), (4096, 64), (40960, 8)):
         stock = pax_fiddle.Config(
-            layers.TransformerFeedForwardMoe, name="moe", input_dims=width, hidden_dims=hidden, num_experts=count, num_groups=1, fprop_dtype=getattr(jnp, dtype)
+            layers.TransformerFeedForwardMoe,
+            name="moe",
+            input_dims=width,
+            hidden_dims=hidden,
+            num_experts=count,
+            num_groups=1,
+            fprop_dtype=getattr(jnp, dtype),
         )
         x = jax.random.normal(jax.random.key(0), (1, tokens, width), dtype)
         configs = {"ours": accelerate(stock)} | ({"stock": stock} if tokens == 4096 else {})
         contenders = {name: _mixture_step(config, x) for name, config in configs.items()}
-        yield {"name": f"{count} experts, {tokens:,} tokens", **timing.with_floor(contenders, 24 * tokens * width * hidden, dtype, rounds)}
+        yield {
+            "name": f"{count} experts, {tokens:,} tokens",
+            **timing.with_floor(contenders, 24 * tokens * width * hidden, dtype, rounds),
+        }

@@ -15,7 +15,11 @@ from te_praxis.bench.timing import Contender
 
 def find(python: str | None) -> str | None:
     """The interpreter that has PyTorch: the one given, or this one if it does."""
-    check = [python or sys.executable, "-c", "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"]
+    check = [
+        python or sys.executable,
+        "-c",
+        "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))",
+    ]
     if subprocess.run(check).returncode == 0:
         return check[0]
     if python:
@@ -31,7 +35,9 @@ def contenders(python: str | None, **task: Any) -> Iterator[dict[str, Contender]
         return
     task["device"] = "cpu" if jax.default_backend() == "cpu" else "cuda"
     command = [python, "-P", str(Path(__file__).with_name("torch_worker.py")), json.dumps(task)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as worker:
 
         def run(times: int) -> float:
             assert worker.stdin and worker.stdout

@@ -5,8 +5,14 @@ from typing import Any
 
 from te_praxis.bench.timing import Row
 
-HEADER = f"{'':<12}{'time':>12}{'spread':>8}{'vs ours':>9}{'of floor':>10}{'rate':>16}{'memory':>14}"
-_NAMES = {"stock": ("stock Praxis", "#9aa0a6"), "pytorch": ("PyTorch", "#e8a33d"), "ours": ("te_praxis", "#2a6fdb")}
+HEADER = (
+    f"{'':<12}{'time':>12}{'spread':>8}{'vs ours':>9}{'of floor':>10}{'rate':>16}{'memory':>14}"
+)
+_NAMES = {
+    "stock": ("stock Praxis", "#9aa0a6"),
+    "pytorch": ("PyTorch", "#e8a33d"),
+    "ours": ("te_praxis", "#2a6fdb"),
+}
 
 
 def _rate(row: Row, seconds: float) -> str:
@@ -18,13 +24,18 @@ def _rate(row: Row, seconds: float) -> str:
 
 def lines(row: Row) -> list[str]:
     """`of floor` is the floor's time as a share of the contender's."""
-    error = f"  (gradients within {row['gradient_error']:.1e} of stock's)" if "gradient_error" in row else ""
+    error = (
+        f"  (gradients within {row['gradient_error']:.1e} of stock's)"
+        if "gradient_error" in row
+        else ""
+    )
     found = [row["name"] + error]
     for name, result in row["results"].items():
         timed = " " * 55
         if seconds := result.get("seconds"):
             ratio = seconds / row["results"]["ours"]["seconds"]
-            timed = f"{seconds * 1e3:>9,.2f} ms{result['spread']:>8.0%}{ratio:>8.2f}x{row['floor'] / seconds:>10.0%}{_rate(row, seconds):>16}"
+            timed = f"{seconds * 1e3:>9,.2f} ms{result['spread']:>8.0%}{ratio:>8.2f}x"
+            timed += f"{row['floor'] / seconds:>10.0%}{_rate(row, seconds):>16}"
         memory = "" if result["memory"] is None else f"{result['memory'] / 2**20:>10,.0f} MiB"
         found.append(f"  {name:<10}{timed}{memory}")
     return found
@@ -34,7 +45,13 @@ def _draw_times(axes: Any, rows: list[Row]) -> None:
     for offset, (key, (label, colour)) in enumerate(_NAMES.items()):
         if all(key in row["results"] for row in rows):
             seconds = [row["results"][key]["seconds"] for row in rows]
-            bars = axes.barh([i + 0.27 * (offset - 1) for i in range(len(rows))], seconds, 0.25, color=colour, label=label)
+            bars = axes.barh(
+                [i + 0.27 * (offset - 1) for i in range(len(rows))],
+                seconds,
+                0.25,
+                color=colour,
+                label=label,
+            )
             axes.bar_label(bars, fmt=" %.3g s")
     axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
     axes.invert_yaxis()
@@ -47,7 +64,12 @@ def _draw_memory(axes: Any, rows: list[Row]) -> None:
     for key in ("stock", "ours"):
         sizes = [row["results"][key]["memory"] / 2**30 for row in rows]
         axes.plot(tokens, sizes, "o-", color=_NAMES[key][1], label=_NAMES[key][0])
-    axes.set(title="Temporary memory, compiled", xlabel="tokens / 1,024", ylabel="GiB", ylim=(0, 1.5 * max(sizes)))
+    axes.set(
+        title="Temporary memory, compiled",
+        xlabel="tokens / 1,024",
+        ylabel="GiB",
+        ylim=(0, 1.5 * max(sizes)),
+    )
 
 
 def chart(report: dict[str, Any], path: Path) -> None:
@@ -55,11 +77,20 @@ def chart(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     by_length = [row for row in report["suites"].get("memory", ()) if row["tokens"]]
-    panels = [(draw, rows) for draw, rows in ((_draw_times, report["suites"].get("workloads")), (_draw_memory, by_length)) if rows]
+    panels = [
+        (draw, rows)
+        for draw, rows in (
+            (_draw_times, report["suites"].get("workloads")),
+            (_draw_memory, by_length),
+        )
+        if rows
+    ]
     if not panels:
         raise ValueError("The chart needs the suite workloads or memory.")
     figure = Figure(figsize=(5 * len(panels), 3.4), layout="constrained")
-    for axes, (draw, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+    for axes, (draw, rows) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True
+    ):
         draw(axes, rows)
         axes.legend(frameon=False)
         axes.spines[["top", "right"]].set_visible(False)

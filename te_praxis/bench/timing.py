@@ -20,9 +20,11 @@ class Contender:
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Contender:
-    """Each call writes over the last one's results, as in a step: new pages cost more than an op."""
+    """Each call writes over the last one's results, as in a step: new pages are slow."""
     results = [jax.jit(function)(*arguments)]
-    reusing = jax.jit(lambda _, *arguments: function(*arguments), donate_argnums=0, keep_unused=True)
+    reusing = jax.jit(
+        lambda _, *arguments: function(*arguments), donate_argnums=0, keep_unused=True
+    )
     executable = reusing.lower(results[0], *arguments).compile()
 
     def call() -> Any:
@@ -62,7 +64,11 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Row]:
         for name, contender in contenders.items():
             times[name].append(contender.run(repeats[name]) / repeats[name])
     return {
-        name: {"seconds": statistics.median(t), "spread": (max(t) - min(t)) / statistics.median(t), "memory": contenders[name].memory}
+        name: {
+            "seconds": statistics.median(t),
+            "spread": (max(t) - min(t)) / statistics.median(t),
+            "memory": contenders[name].memory,
+        }
         for name, t in times.items()
     }
 
@@ -82,4 +88,8 @@ def with_floor(contenders: Mapping[str, Contender], flops: float, dtype: str, ro
     """The floor is the time of `flops` at the dense product's rate in the same rounds."""
     dense, dense_flops = dense_product(dtype)
     results = race({**contenders, "dense": dense}, rounds)
-    return {"floor": results.pop("dense")["seconds"] * flops / dense_flops, "flops": flops, "results": results}
+    return {
+        "floor": results.pop("dense")["seconds"] * flops / dense_flops,
+        "flops": flops,
+        "results": results,
+    }

@@ -29,7 +29,16 @@ def attention(heads: int, length: int, dim: int, backward: bool, batch: int) -> 
     return step
 
 
-def model(llama: bool, layers: int, d: int, hidden: int, dim: int, kv_heads: int, vocab: int, documents: list[int]) -> Callable[[], Any]:
+def model(
+    llama: bool,
+    layers: int,
+    d: int,
+    hidden: int,
+    dim: int,
+    kv_heads: int,
+    vocab: int,
+    documents: list[int],
+) -> Callable[[], Any]:
     heads, length = d // dim, sum(documents)
     angles = torch.arange(length)[:, None, None] * 1e4 ** (-torch.arange(0, dim, 2) / dim)
     cos, sin = (f(angles).to(torch.get_default_dtype()) for f in (torch.cos, torch.sin))
@@ -39,18 +48,40 @@ def model(llama: bool, layers: int, d: int, hidden: int, dim: int, kv_heads: int
 
     def rotate(x: Any) -> Any:
         first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1) if llama else x
+        return (
+            torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+            if llama
+            else x
+        )
 
-    def layer(x: Any, qkv: Any, post: Any, first: Any, last: Any, first_bias: Any, *vectors: Any) -> Any:
-        q, k, v = F.linear(norm(x, *vectors[:2]), qkv).view(length, -1, dim).split([heads, kv_heads, kv_heads], dim=1)
-        pieces = (y.transpose(0, 1)[None].split(documents, dim=2) for y in (rotate(q), rotate(k), v))
-        parts = [F.scaled_dot_product_attention(*p, is_causal=True, enable_gqa=llama) for p in zip(*pieces, strict=True)]
+    def layer(
+        x: Any, qkv: Any, post: Any, first: Any, last: Any, first_bias: Any, *vectors: Any
+    ) -> Any:
+        q, k, v = (
+            F.linear(norm(x, *vectors[:2]), qkv)
+            .view(length, -1, dim)
+            .split([heads, kv_heads, kv_heads], dim=1)
+        )
+        pieces = (
+            y.transpose(0, 1)[None].split(documents, dim=2) for y in (rotate(q), rotate(k), v)
+        )
+        parts = [
+            F.scaled_dot_product_attention(*p, is_causal=True, enable_gqa=llama)
+            for p in zip(*pieces, strict=True)
+        ]
         x = x + F.linear(torch.cat(parts, dim=2)[0].transpose(0, 1).reshape(length, d), post)
         y = F.linear(norm(x, *vectors[2:4]), first, None if llama else first_bias)
         y = F.silu(y[:, :hidden]) * y[:, hidden:] if llama else F.gelu(y, approximate="tanh")
         return x + F.linear(y, last, None if llama else vectors[4])
 
-    shapes = [((heads + 2 * kv_heads) * dim, d), (d, d), (hidden * (1 + llama), d), (d, hidden), (hidden,), *[(d,)] * 5]
+    shapes = [
+        ((heads + 2 * kv_heads) * dim, d),
+        (d, d),
+        (hidden * (1 + llama), d),
+        (d, hidden),
+        (hidden,),
+        *[(d,)] * 5,
+    ]
     stack = [[_weights(*shape) for shape in shapes] for _ in range(layers)]
     head, final = _weights(vocab, d), [_weights(d), _weights(d)]
     table, ids = _weights(vocab, d) if llama else head, torch.randint(vocab, (length,))
@@ -60,7 +91,9 @@ def model(llama: bool, layers: int, d: int, hidden: int, dim: int, kv_heads: int
         for weights in stack:
             x = checkpoint(layer, x, *weights, use_reentrant=False)
         loss = F.cross_entropy(F.linear(norm(x, *final), head).float(), ids)
-        return torch.autograd.grad(loss, [table, head, *final, *(w for ws in stack for w in ws)], allow_unused=True)
+        return torch.autograd.grad(
+            loss, [table, head, *final, *(w for ws in stack for w in ws)], allow_unused=True
+        )
 
     return step
 

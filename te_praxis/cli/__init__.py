@@ -8,7 +8,18 @@ from collections.abc import Sequence
 
 import te_praxis
 
-COMMANDS = ("train", "launch", "explain", "doctor", "bench", "data", "generate", "import-hf", "export-hf", "convert")
+COMMANDS = (
+    "train",
+    "launch",
+    "explain",
+    "doctor",
+    "bench",
+    "data",
+    "generate",
+    "import-hf",
+    "export-hf",
+    "convert",
+)
 # These say what was wrong with the input. Any other error is a bug, and keeps its traceback.
 _EXPLAINED = (ArithmeticError, ImportError, NotImplementedError, OSError, ValueError)
 

@@ -40,7 +40,9 @@ def add_text(parser: Any) -> None:
         "--tokenizer",
         help="bytes (the default), a tokenizer.json, a SentencePiece model, a folder or a hub name",
     )
-    parser.add_argument("--text_field", "--field", help="the field that holds a record's text (text)")
+    parser.add_argument(
+        "--text_field", "--field", help="the field that holds a record's text (text)"
+    )
 
 
 def add_experiment(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +55,12 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     add_switch(group, "--sequence_parallel", "split norms and residuals by sequence")
     add_switch(group, "--overlap", "overlap that communication with the products")
     group.add_argument("--context_parallel", choices=["ring", "all_gather"])
-    group.add_argument("--fp8", choices=["delayed", "current"], help="FP8 products, scaled this way")
-    group.add_argument("--rules", help="dp, fsdp, tp, tp_sp, cp, ep or pipeline, in place of the annotations")
+    group.add_argument(
+        "--fp8", choices=["delayed", "current"], help="FP8 products, scaled this way"
+    )
+    group.add_argument(
+        "--rules", help="dp, fsdp, tp, tp_sp, cp, ep or pipeline, in place of the annotations"
+    )
     group.add_argument("--backend", help="auto, cpu, cuda or reference")
 
 

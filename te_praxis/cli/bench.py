@@ -26,8 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["float32", "bfloat16"], help="float32 on a CPU, and bfloat16 on a GPU")
     add("--rounds", type=positive, default=5, metavar="N")
     add("--torch_python", metavar="PATH", help="a Python with PyTorch, if this one has none")
-    add("--json", type=Path, default=Path("bench.json"), metavar="FILE", help="for the figures (bench.json)")
-    add("--chart", type=Path, metavar="FILE", help="an .svg or .png of the workloads and their memory")
+    add(
+        "--json",
+        type=Path,
+        default=Path("bench.json"),
+        metavar="FILE",
+        help="for the figures (bench.json)",
+    )
+    add(
+        "--chart",
+        type=Path,
+        metavar="FILE",
+        help="an .svg or .png of the workloads and their memory",
+    )
 
 
 def _device() -> str:
@@ -40,10 +51,13 @@ def _device() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cores} cores of {name[1] if name else platform.machine()} ({loader.extension().instruction_sets()[-1]})"
+    instructions = loader.extension().instruction_sets()[-1]
+    return f"{cores} cores of {name[1] if name else platform.machine()} ({instructions})"
 
 
-def _rows(suite: str, arguments: argparse.Namespace, dtype: str, torch: str | None) -> Iterator[dict[str, Any]]:
+def _rows(
+    suite: str, arguments: argparse.Namespace, dtype: str, torch: str | None
+) -> Iterator[dict[str, Any]]:
     if suite == "ops":
         from te_praxis.bench import ops
 
@@ -62,7 +76,13 @@ def run(arguments: argparse.Namespace) -> None:
     from te_praxis.bench import pytorch, report, timing
 
     dtype, torch = arguments.dtype or timing.native_dtype(), pytorch.find(arguments.torch_python)
-    results: dict[str, Any] = {"device": _device(), "dtype": dtype, "jax": jax.__version__, "rounds": arguments.rounds, "suites": {}}
+    results: dict[str, Any] = {
+        "device": _device(),
+        "dtype": dtype,
+        "jax": jax.__version__,
+        "rounds": arguments.rounds,
+        "suites": {},
+    }
     print(f"{dtype} on {results['device']}, JAX {jax.__version__}\n{report.HEADER}")
     for suite in arguments.suites:
         for row in _rows(suite, arguments, dtype, torch):

@@ -10,15 +10,27 @@ from te_praxis.cli import _arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="SOURCE", help="a checkpoint, or a job folder for its newest")
+    parser.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a checkpoint, or a job folder for its newest"
+    )
     parser.add_argument("destination", type=Path, metavar="DESTINATION", help="a new job folder")
-    parser.add_argument("--to", choices=["stock", "te"], help="by default the tree that SOURCE does not have")
-    parser.add_argument("--num_heads", type=_arguments.positive, metavar="N", help="if the source does not show it")
+    parser.add_argument(
+        "--to", choices=["stock", "te"], help="by default the tree that SOURCE does not have"
+    )
+    parser.add_argument(
+        "--num_heads", type=_arguments.positive, metavar="N", help="if the source does not show it"
+    )
     _arguments.add_switch(parser, "--join_qkv", "the result's combine_qkv or fuse_qkv_params")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from te_praxis.convert import checkpoint
 
-    result = checkpoint.convert(arguments.source, arguments.destination, to=arguments.to, heads=arguments.num_heads, join_qkv=arguments.join_qkv)
+    result = checkpoint.convert(
+        arguments.source,
+        arguments.destination,
+        to=arguments.to,
+        heads=arguments.num_heads,
+        join_qkv=arguments.join_qkv,
+    )
     print(f"The checkpoint is in {result}.")

@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
     console = Console(sys.stderr)
     found = files.find(arguments.paths, console.say)
     tokenizer = tokenizers.load(arguments.tokenizer or tokenizers.BYTES)
-    source = corpus.Source(found, tokenizer, arguments.text_field or "text", console.say, console.status)
+    source = corpus.Source(
+        found, tokenizer, arguments.text_field or "text", console.say, console.status
+    )
     try:
         summary = source.scan()
     finally:

@@ -15,9 +15,18 @@ from te_praxis.job.folder import Recipe
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_experiment(parser)
-    parser.add_argument("--job_log_dir", type=_arguments.job_folder, metavar="DIR", help="explain this job's experiment")
-    parser.add_argument("--target", choices=["cpu", "h100"], default="cpu", help="what to compile for")
-    parser.add_argument("--no_compile", action="store_true", help="leave out temporary memory and traffic")
+    parser.add_argument(
+        "--job_log_dir",
+        type=_arguments.job_folder,
+        metavar="DIR",
+        help="explain this job's experiment",
+    )
+    parser.add_argument(
+        "--target", choices=["cpu", "h100"], default="cpu", help="what to compile for"
+    )
+    parser.add_argument(
+        "--no_compile", action="store_true", help="leave out temporary memory and traffic"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,7 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
 
         built = experiment.build(recipe, options, folder=arguments.job_log_dir)
         count = tracing.device_count(built.task().model) or 1
-        if count > jax.device_count():  # experiments size their batches by the devices that they see
+        if (
+            count > jax.device_count()
+        ):  # experiments size their batches by the devices that they see
             jax.extend.backend.clear_backends()
             jax.config.update("jax_num_cpu_devices", count)
         devices = h100.devices(count) if arguments.target == "h100" else jax.devices()

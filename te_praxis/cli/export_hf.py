@@ -11,7 +11,11 @@ from te_praxis.job import console
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--job_log_dir", type=_arguments.job_folder, required=True, metavar="DIR")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as imported, or else float32")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="by default as imported, or else float32",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _as_ids(prompt: str) -> list[int]:
     if not prompt.split() or not all(word.isdecimal() for word in prompt.split()):
-        raise ValueError("This job has no tokenizer. Pass --tokenizer, or a prompt of token ids: '5 6 7'.")
+        raise ValueError(
+            "This job has no tokenizer. Pass --tokenizer, or a prompt of token ids: '5 6 7'."
+        )
     return [int(word) for word in prompt.split()]
 
 
@@ -40,13 +42,29 @@ def run(arguments: argparse.Namespace) -> None:
         from te_praxis.data import tokenizers
         from te_praxis.job import experiment, generation, weights
 
-        decoding = generation.Decoding(*(getattr(arguments, n) for n in ("max_tokens", "temperature", "top_k", "top_p", "beams", "seed")))
+        decoding = generation.Decoding(
+            *(
+                getattr(arguments, n)
+                for n in ("max_tokens", "temperature", "top_k", "top_p", "beams", "seed")
+            )
+        )
         name = arguments.tokenizer or (record.tokenizer and folder.tokenizer_name())
         tokenizer = tokenizers.load(name) if name else None
-        prompt = tokenizer.encode_prompt(arguments.prompt) if tokenizer else _as_ids(arguments.prompt)
+        prompt = (
+            tokenizer.encode_prompt(arguments.prompt) if tokenizer else _as_ids(arguments.prompt)
+        )
         model = weights.Model.of(folder, record.recipe, None if arguments.stock else {})
         if max(prompt) >= (vocabulary := experiment.vocab_size(model.experiment.task())):
-            raise ValueError(f"The prompt has the token {max(prompt)}, but the model's vocabulary is {vocabulary}.")
-        ends = {"start": tokenizer.start, "end": tokenizer.end} if tokenizer else {"start": 0, "end": -1}
-        new = generation.continuation(model.task.model, model.read(folder), prompt, decoding, **ends)
+            raise ValueError(
+                f"The prompt has the token {max(prompt)}, "
+                f"but the model's vocabulary is {vocabulary}."
+            )
+        ends = (
+            {"start": tokenizer.start, "end": tokenizer.end}
+            if tokenizer
+            else {"start": 0, "end": -1}
+        )
+        new = generation.continuation(
+            model.task.model, model.read(folder), prompt, decoding, **ends
+        )
     print(tokenizer.decode(prompt + new) if tokenizer else " ".join(map(str, prompt + new)))

@@ -12,8 +12,16 @@ from te_praxis.job import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name (owner/model), or a folder with safetensors")
-    parser.add_argument("--job_log_dir", type=_arguments.job_folder, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a hub name (owner/model), or a folder with safetensors"
+    )
+    parser.add_argument(
+        "--job_log_dir",
+        type=_arguments.job_folder,
+        required=True,
+        metavar="DIR",
+        help="a new folder",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

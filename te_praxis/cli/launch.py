@@ -50,9 +50,15 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
-def _start(command: list[str], rank: int, count: int, devices: int, port: int) -> subprocess.Popen[bytes]:
+def _start(
+    command: list[str], rank: int, count: int, devices: int, port: int
+) -> subprocess.Popen[bytes]:
     gpus = ",".join(str(rank * devices + i) for i in range(devices))
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "JAX_CUDA_VISIBLE_DEVICES": gpus}
+    environment = {
+        **os.environ,
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_CUDA_VISIBLE_DEVICES": gpus,
+    }
     hosts = [f"--server_addr=127.0.0.1:{port}", f"--num_hosts={count}", f"--host_idx={rank}"]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "te_praxis.cli", *command, *hosts],
@@ -82,7 +88,9 @@ def run(arguments: argparse.Namespace) -> int:
     if command[:1] != ["train"]:
         raise ValueError("launch runs train. End the command with: -- train ARGUMENTS")
     count, port = arguments.processes, _free_port()
-    processes = [_start(command, rank, count, arguments.devices_per_process, port) for rank in range(count)]
+    processes = [
+        _start(command, rank, count, arguments.devices_per_process, port) for rank in range(count)
+    ]
     relays = [
         threading.Thread(target=_relay, args=(stream, rank, to.buffer), daemon=True)
         for rank, process in enumerate(processes)
@@ -110,5 +118,9 @@ def run(arguments: argparse.Namespace) -> int:
     if failure is None:
         return max(process.returncode for process in processes)
     rank, status = failure
-    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    how = (
+        f"was ended by {signal.Signals(-status).name}"
+        if status < 0
+        else f"exited with status {status}"
+    )
     raise ChildProcessError(f"rank {rank} {how}, so the job has been stopped.")

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow_model_change", action="store_true", help="resume although the model differs")
 
     data = parser.add_argument_group("data, in place of the experiment's own")
-    data.add_argument("--data", nargs="+", action="extend", metavar="PATH", help="files, folders or globs")
+    data.add_argument(
+        "--data", nargs="+", action="extend", metavar="PATH", help="files, folders or globs"
+    )
     _arguments.add_text(data)
     data.add_argument("--held_out", type=float, metavar="SHARE", help="kept for evaluation (0.01)")
 
@@ -44,7 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     hosts = cluster.detect(arguments.server_addr, arguments.num_hosts, arguments.host_idx)
     name = recipe.exp or ("fiddle" if recipe.fiddle_flags else DEFAULT_EXPERIMENT)
     folder = arguments.job_log_dir or JobFolder(Path("runs", name.rpartition(".")[2]))
-    intervals = {"num_train_steps": arguments.steps, "save_interval_steps": arguments.checkpoint_every}
+    intervals = {
+        "num_train_steps": arguments.steps,
+        "save_interval_steps": arguments.checkpoint_every,
+    }
     overrides = [f"train.{field}={value}" for field, value in intervals.items() if value]
 
     # Evaluation and decoding run beside the job whose checkpoints they read.
@@ -52,7 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
     mode.add_argument("--mode", default="train")
     trains = mode.parse_known_args(paxml_flags)[0].mode == "train"
     log = folder.log(hosts.rank)
-    with folder.locked(hosts.rank) if trains else contextlib.nullcontext(), console.logging_to(log) as terminal:
+    with (
+        folder.locked(hosts.rank) if trains else contextlib.nullcontext(),
+        console.logging_to(log) as terminal,
+    ):
         stored = folder.read()
         recipe = recipe.on_top_of(stored.recipe if stored else Recipe(DEFAULT_EXPERIMENT))
         if hosts.rank:

@@ -22,9 +22,11 @@ def _pax() -> Any:
 
 def _paths(state: Any) -> list[str]:
     """The names that Orbax gave to a state's leaves in OCDBT checkpoints."""
-    fields = {name: getattr(state, name) for name in ("step", "mdl_vars", "opt_states", "extra_state")}
+    fields = {
+        name: getattr(state, name) for name in ("step", "mdl_vars", "opt_states", "extra_state")
+    }
     return [
-        ".".join([field, *(jax.tree_util.keystr([key], simple=True) for key in path)])
+        ".".join([field, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
         for field, tree in fields.items()
         for path, _ in jax.tree.leaves_with_path(tree)
     ]
@@ -38,7 +40,9 @@ def _by_name(state: Any, *, ocdbt: bool) -> dict[str, Any]:
 def _from_msgpack(file: epath.Path, wanted: dict[str, Any]) -> list[np.ndarray]:
     """The published stack stored a pmap model's leaves in order, without names."""
     leaves = flax.serialization.msgpack_restore(file.read_bytes())["flattened_state"]
-    leaves = [leaves[key] for key in sorted(leaves, key=int)] if isinstance(leaves, dict) else leaves
+    leaves = (
+        [leaves[key] for key in sorted(leaves, key=int)] if isinstance(leaves, dict) else leaves
+    )
     leaves = [x for x in leaves if not (x is None or isinstance(x, dict | list | str))]
     own = {name: x for name, x in wanted.items() if not is_fp8_state(name)}
     if len(leaves) != len(own):
@@ -46,7 +50,9 @@ def _from_msgpack(file: epath.Path, wanted: dict[str, Any]) -> list[np.ndarray]:
     found = dict(zip(own, map(np.asarray, leaves), strict=True))
     for name, x in found.items():
         if x.shape != own[name].shape:
-            raise ValueError(f"{name} has shape {x.shape} in {file}, but {own[name].shape} in the model.")
+            raise ValueError(
+                f"{name} has shape {x.shape} in {file}, but {own[name].shape} in the model."
+            )
     return [np.asarray(found.get(name, np.zeros(x.shape)), x.dtype) for name, x in wanted.items()]
 
 
@@ -57,12 +63,17 @@ def _transformed(stored: StoredArrays, state: Any, transforms: Any) -> list[np.n
     arrays = {known.get(name, name): stored.read(name) for name in stored.names()}
     wanted = dict(zip(paths, jax.tree.leaves(state), strict=True))
     original, new = (flax.traverse_util.unflatten_dict(tree, sep=".") for tree in (arrays, wanted))
-    found = flax.traverse_util.flatten_dict(ocp.apply_transformations(original, transforms, new), sep=".")
+    found = flax.traverse_util.flatten_dict(
+        ocp.apply_transformations(original, transforms, new), sep="."
+    )
     for path, x in wanted.items():
         if isinstance(found[path], jax.ShapeDtypeStruct):
             raise ValueError(f"Neither the checkpoint nor restore_transformations gives {path}.")
         if np.shape(found[path]) != x.shape:
-            raise ValueError(f"restore_transformations gives {path} the shape {np.shape(found[path])}, not {x.shape}.")
+            raise ValueError(
+                f"restore_transformations gives {path} the shape {np.shape(found[path])}, "
+                f"not {x.shape}."
+            )
     return [np.asarray(found[path], x.dtype) for path, x in wanted.items()]
 
 
@@ -94,14 +105,19 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
         transforms: Any = None,
     ) -> Any:
         stored = StoredArrays.at(directory)
-        wanted, flat_specs = _by_name(item, ocdbt=stored.ocdbt), _pax()._tensorstore_prepare(item, specs)[2]
+        wanted, flat_specs = (
+            _by_name(item, ocdbt=stored.ocdbt),
+            _pax()._tensorstore_prepare(item, specs)[2],
+        )
         if flat_specs is None or mesh is None:
             mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("host",))
         shardings = [jax.NamedSharding(mesh, s) for s in flat_specs or [jax.P()] * len(wanted)]
         if transforms is not None:
             arrays = list(map(_placed, _transformed(stored, item, transforms), shardings))
         elif not stored.ocdbt and (directory / self._aggregate_filename).is_file():
-            arrays = list(map(_placed, _from_msgpack(directory / self._aggregate_filename, wanted), shardings))
+            arrays = list(
+                map(_placed, _from_msgpack(directory / self._aggregate_filename, wanted), shardings)
+            )
         else:
             arrays = self._read(stored, wanted, dict(zip(wanted, shardings, strict=True)))
         if flat_specs is None:
@@ -110,7 +126,9 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
             _pax()._check_restored_shapes(arrays, list(wanted.values()))
         return _pax()._tensorstore_reconstruct(item, arrays)
 
-    def _read(self, stored: StoredArrays, wanted: dict[str, Any], shardings: dict[str, Any]) -> list[jax.Array]:
+    def _read(
+        self, stored: StoredArrays, wanted: dict[str, Any], shardings: dict[str, Any]
+    ) -> list[jax.Array]:
         present = set(stored.names())
         fresh = {
             name: _placed(np.zeros(x.shape, x.dtype), shardings[name])
@@ -120,14 +138,16 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
         names = [name for name in wanted if name not in fresh]
         if missing := [name for name in names if name not in present]:
             raise ValueError(
-                f"The checkpoint {stored.folder} lacks {len(missing)} of the model's variables, such "
+                f"The checkpoint {stored.folder} lacks {len(missing)} of the model's variables, "
+                "such "
                 f"as {missing[0]}. It is damaged, or was written for another model."
             )
+        # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
+        shapes: Any = [None if self._check_shapes else wanted[name].shape for name in names]
         arrays = serialization.run_deserialization(
             [shardings[name] for name in names],
             [stored.spec(name) for name in names],
-            # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
-            [None if self._check_shapes else wanted[name].shape for name in names],
+            shapes,
             [wanted[name].dtype for name in names],
         )
         found = fresh | dict(zip(names, arrays, strict=True))

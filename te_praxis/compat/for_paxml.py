@@ -47,8 +47,13 @@ def compare_variables_by_name(module: Any) -> None:
         model, stored = variables(self), variables(other)
         for name in sorted(model.keys() | stored.keys()):
             if not (name in model and name in stored and model[name].is_compatible(stored[name])):
-                was, now = (side[name].unpadded_shape_dtype_struct if name in side else "absent" for side in (stored, model))
-                raise ValueError(f"The model differs from the checkpoint's: {name} was {was} and is now {now}.")
+                was, now = (
+                    side[name].unpadded_shape_dtype_struct if name in side else "absent"
+                    for side in (stored, model)
+                )
+                raise ValueError(
+                    f"The model differs from the checkpoint's: {name} was {was} and is now {now}."
+                )
         return True
 
     module.PaxMetadata.is_compatible = is_compatible

@@ -50,7 +50,9 @@ def keep_large_negative_integers_in_range(module: Any) -> None:
     import jax
 
     large_negative_number = module.get_large_negative_number
-    module.get_large_negative_number = lambda dtype: large_negative_number(jax.dtypes.canonicalize_dtype(dtype))
+    module.get_large_negative_number = lambda dtype: large_negative_number(
+        jax.dtypes.canonicalize_dtype(dtype)
+    )
 
 
 @after_import("praxis.base_input")
@@ -105,7 +107,9 @@ def keep_summaries_of_scanned_stages_stacked(module: Any) -> None:
             in_pipeline.reset(token)
 
     def outside_pipelines(function: Any) -> Any:
-        return lambda tree, unpack_summaries, x_times: function(tree, unpack_summaries and not in_pipeline.get(), x_times)
+        return lambda tree, unpack_summaries, x_times: function(
+            tree, unpack_summaries and not in_pipeline.get(), x_times
+        )
 
     module.LayerwiseShardablePipelined.__call__ = marked
     flax_utils.maybe_unpack_summary = outside_pipelines(flax_utils.maybe_unpack_summary)

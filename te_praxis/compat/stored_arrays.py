@@ -23,15 +23,29 @@ class StoredArrays:
         return cls(location, (folder / "manifest.ocdbt").exists())
 
     def _store(self, path: str) -> dict[str, Any]:
-        base = ts.KvStore.Spec(f"{self.folder}/" if "://" in self.folder else {"driver": "file", "path": f"{self.folder}/"})
-        return {"driver": "ocdbt", "base": base.to_json(), "path": path} if self.ocdbt else (base / path).to_json()
+        base = ts.KvStore.Spec(
+            f"{self.folder}/"
+            if "://" in self.folder
+            else {"driver": "file", "path": f"{self.folder}/"}
+        )
+        return (
+            {"driver": "ocdbt", "base": base.to_json(), "path": path}
+            if self.ocdbt
+            else (base / path).to_json()
+        )
 
     def spec(self, name: str) -> dict[str, Any]:
         # By default a chunk that has been lost would read as zeros.
-        return {"driver": "zarr", "kvstore": self._store(f"{name}/"), "fill_missing_data_reads": False}
+        return {
+            "driver": "zarr",
+            "kvstore": self._store(f"{name}/"),
+            "fill_missing_data_reads": False,
+        }
 
     def names(self) -> list[str]:
-        keys = (Path(key.decode()) for key in ts.KvStore.open(self._store("")).result().list().result())
+        keys = (
+            Path(key.decode()) for key in ts.KvStore.open(self._store("")).result().list().result()
+        )
         return sorted(str(key.parent) for key in keys if key.name == ".zarray")
 
     def open(self, name: str) -> Any:
@@ -41,6 +55,11 @@ class StoredArrays:
         return self.open(name).read().result()
 
     def write(self, name: str, array: np.ndarray) -> None:
-        settings = {"metadata": {"compressor": {"id": "zstd"}}, "store_data_equal_to_fill_value": True}
-        stored = ts.open(self.spec(name) | settings, create=True, dtype=array.dtype, shape=array.shape).result()
+        settings = {
+            "metadata": {"compressor": {"id": "zstd"}},
+            "store_data_equal_to_fill_value": True,
+        }
+        stored = ts.open(
+            self.spec(name) | settings, create=True, dtype=array.dtype, shape=array.shape
+        ).result()
         stored.write(array).result()

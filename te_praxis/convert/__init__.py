@@ -1,1 +1,1 @@
-"""Converts checkpoints between Transformer Engine's variable tree and stock Pax's. It needs no Pax."""
+"""Converts checkpoints between Transformer Engine's variable tree and stock Pax's."""

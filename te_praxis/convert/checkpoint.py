@@ -33,7 +33,11 @@ def _variable(name: str) -> str:
 def _leaves(tree: dict[str, Any], path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     for key, child in tree.items():
         if isinstance(child, dict):
-            yield from [(path + key, child)] if "_array_metadata_tag" in child else _leaves(child, f"{path}{key}.")
+            yield from (
+                [(path + key, child)]
+                if "_array_metadata_tag" in child
+                else _leaves(child, f"{path}{key}.")
+            )
 
 
 @dataclasses.dataclass
@@ -47,13 +51,20 @@ class _Conversion:
         self.stored = StoredArrays.at(self.source / "state")
         self.names = self.stored.names()
         if not self.names:
-            raise ValueError(f"{self.source} holds no named arrays. Resume it once with te-praxis train, which saves them so.")
+            raise ValueError(
+                f"{self.source} holds no named arrays. Resume it once with te-praxis train, "
+                "which saves them so."
+            )
         self.metadata = json.loads((self.source / "metadata/metadata").read_bytes())
         described = _leaves(self.metadata.get("train_state_metadata") or {})
         self.shapes = {_variable(name): entry.get("unpadded_shape") for name, entry in described}
         self.to_stock = any(_TE_LAYER in name for name in self.names)
         note = self.source / _NOTE
-        self.earlier = storage.check_format(json.loads(note.read_bytes()), FORMAT, note) if note.exists() else {}
+        self.earlier = (
+            storage.check_format(json.loads(note.read_bytes()), FORMAT, note)
+            if note.exists()
+            else {}
+        )
         self.note: dict[str, Any] = {"format": FORMAT, "layers": {}, "norms": []}
 
     def read(self, name: str) -> np.ndarray:
@@ -67,9 +78,17 @@ class _Conversion:
         if "relpos_bias.rel_embedding" in layer:
             return layer["relpos_bias.rel_embedding"].shape[-2]
         config = self.source.parent.parent / "model_params.txt"
-        counts = set(re.findall(r"\.num_(?:attention_)?heads : ([1-9]\d*)", config.read_text() if config.exists() else ""))
+        counts = set(
+            re.findall(
+                r"\.num_(?:attention_)?heads : ([1-9]\d*)",
+                config.read_text() if config.exists() else "",
+            )
+        )
         if len(counts) != 1:
-            raise ValueError("its kernels do not show the number of heads, nor does a model_params.txt. Pass --num_heads")
+            raise ValueError(
+                "its kernels do not show the number of heads, nor does a model_params.txt. "
+                "Pass --num_heads"
+            )
         return int(counts.pop())
 
     def layer(self, prefix: str, layer: Arrays) -> Arrays:
@@ -98,7 +117,9 @@ class _Conversion:
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         left = {name for name in self.names if not (is_fp8_state(name) or ".fp8_metas." in name)}
         if len(left) < len(self.names):
-            self.notify("FP8 scaling state is left out. Training in FP8 makes it again at its first step.")
+            self.notify(
+                "FP8 scaling state is left out. Training in FP8 makes it again at its first step."
+            )
         marker = _TE_LAYER if self.to_stock else _STOCK_LAYER
         prefixes = sorted({name.partition(marker)[0] for name in left if marker in name})
         if not prefixes:
@@ -110,13 +131,19 @@ class _Conversion:
             layer = {name.removeprefix(prefix + old): self.read(name) for name in names}
             for name, array in zip(names, layer.values(), strict=True):
                 if list(array.shape) != (self.shapes.get(_variable(name)) or list(array.shape)):
-                    raise ValueError(f"{name} is not shaped as its variable is. Only an optimizer like Adam can be converted.")
+                    raise ValueError(
+                        f"{name} is not shaped as its variable is. "
+                        "Only an optimizer like Adam can be converted."
+                    )
             try:
                 converted = self.layer(prefix, layer)
             except (KeyError, ValueError) as error:
                 raise ValueError(f"The layer {prefix} cannot be converted: {error}.") from None
             if layer:
-                raise ValueError(f"The variable {prefix}{old}{next(iter(layer))} is unknown: the other tree has no place for it.")
+                raise ValueError(
+                    f"The variable {prefix}{old}{next(iter(layer))} is unknown: "
+                    "the other tree has no place for it."
+                )
             yield from ((prefix + new + name, array) for name, array in converted.items())
         yield from ((self._outside_layers(name), self.read(name)) for name in sorted(left))
 
@@ -130,9 +157,16 @@ class _Conversion:
                 node = described
                 for key in name.split("."):
                     node = node.setdefault(key, {})
-                node.update(_array_metadata_tag=True, is_optax_masked_node=False, unpadded_shape=array.shape, dtype=array.dtype.name)
+                node.update(
+                    _array_metadata_tag=True,
+                    is_optax_masked_node=False,
+                    unpadded_shape=array.shape,
+                    dtype=array.dtype.name,
+                )
         (checkpoint / "metadata").mkdir()
-        storage.write_json(checkpoint / "metadata/metadata", self.metadata | {"train_state_metadata": described})
+        storage.write_json(
+            checkpoint / "metadata/metadata", self.metadata | {"train_state_metadata": described}
+        )
         storage.write_json(checkpoint / _NOTE, self.note)
         if (self.source / "train_input").exists():
             shutil.copytree(self.source / "train_input", checkpoint / "train_input")
@@ -151,7 +185,9 @@ def convert(
     """From a checkpoint, or a job's newest, to a new job folder. Returns the new checkpoint."""
     source = source.resolve()
     if not (source / "state").is_dir():
-        source = JobFolder(source.parent if source.name == "checkpoints" else source).newest_checkpoint()[1]
+        source = JobFolder(
+            source.parent if source.name == "checkpoints" else source
+        ).newest_checkpoint()[1]
     if destination.resolve().is_relative_to(source):
         raise ValueError(f"{destination} is inside the checkpoint. Choose a new folder elsewhere.")
     if cause := integrity.damage(source):

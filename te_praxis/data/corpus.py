@@ -53,7 +53,9 @@ class Source:
                 if held >= _BATCH_CHARACTERS or len(batch) == _BATCH_PIECES:
                     yield batch
                     batch, held, read = [], 0, read + held
-                    self.progress(f"Reading file {number} of {len(self.files)}: {read:,} characters")
+                    self.progress(
+                        f"Reading file {number} of {len(self.files)}: {read:,} characters"
+                    )
             if piece is None:
                 self.notify(f"{path} holds no documents.")
         if batch:
@@ -65,7 +67,9 @@ class Source:
         end = np.array([self.tokenizer.end], TOKEN) | END_FLAG
         for batch in self._batches():
             parts = []
-            for piece, ids in zip(batch, self.tokenizer.encode([p.text for p in batch]), strict=True):
+            for piece, ids in zip(
+                batch, self.tokenizer.encode([p.text for p in batch]), strict=True
+            ):
                 parts += [np.asarray(ids, TOKEN), end[: piece.ends_document]]
                 documents += piece.ends_document
             stream = np.concatenate(parts)

@@ -77,7 +77,9 @@ class TextInput(base_input.BaseInput):
         return py_utils.NestedMap(next(self._batches))
 
     def ids_to_strings(self, ids: Any, lengths: Any, key: str | None = None) -> list[str]:
-        return [self._tokenizer.decode(row[:n].tolist()) for row, n in zip(ids, lengths, strict=True)]
+        return [
+            self._tokenizer.decode(row[:n].tolist()) for row, n in zip(ids, lengths, strict=True)
+        ]
 
     def _order(self) -> dict[str, Any]:
         """What gives a position its meaning."""
@@ -125,7 +127,9 @@ class TextSpecs(base_input.BaseInputSpecsProvider):
     length: int = 0
 
     def get_input_specs(self) -> py_utils.NestedMap:
-        dtypes: dict[str, Any] = dict.fromkeys(("ids", "labels", "segment_ids", "segment_pos"), np.int32)
+        dtypes: dict[str, Any] = dict.fromkeys(
+            ("ids", "labels", "segment_ids", "segment_pos"), np.int32
+        )
         dtypes |= dict.fromkeys(("weights", "paddings"), np.float32)
         shape = (self.batch_size, self.length)
         return py_utils.NestedMap({n: jax.ShapeDtypeStruct(shape, d) for n, d in dtypes.items()})

@@ -73,7 +73,8 @@ def _text_of(record: Any, field: str) -> str:
     if isinstance(record, dict):
         if field not in record:
             raise ValueError(
-                f"there is no field {field!r}, only {list(record)[:20]}. Choose one with --text_field"
+                f"there is no field {field!r}, only {list(record)[:20]}. "
+                "Choose one with --text_field"
             )
         record = record[field]
     if not isinstance(record, str):

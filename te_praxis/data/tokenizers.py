@@ -102,7 +102,7 @@ class _HuggingFace(Tokenizer):
         return next((i for i in ids if i is not None), None)
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
-        options = {"add_special_tokens": False, "encode_special_tokens": True}
+        options: dict[str, Any] = {"add_special_tokens": False, "encode_special_tokens": True}
         return [encoding.ids for encoding in self._model.encode_batch(list(texts), **options)]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -122,7 +122,12 @@ def is_hub_name(name: str) -> bool:
 def _download(name: str) -> Path:
     import huggingface_hub
 
-    wanted = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"]
+    wanted = [
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+    ]
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
 
 

@@ -52,11 +52,15 @@ class Fp8:
     recipe: Recipe
     backend: str
 
-    def _cast(self, source: casts.Source, state: jax.Array, dtype: Any, *, gradient: bool) -> tuple[Arrays, jax.Array]:
+    def _cast(
+        self, source: casts.Source, state: jax.Array, dtype: Any, *, gradient: bool
+    ) -> tuple[Arrays, jax.Array]:
         """The source's results, with those in FP8 as `Scaled`, and the next state."""
         current = Scaling.of(state, self.recipe, gradient=gradient)
         results, unit = current.cast(source)
-        scaled = {name: Scaled(x, unit, dtype) for name, x in results.items() if x.dtype in casts.FORMATS}
+        scaled = {
+            name: Scaled(x, unit, dtype) for name, x in results.items() if x.dtype in casts.FORMATS
+        }
         return {**results, **scaled}, current.next_state(results)
 
     def _plain(self, x: jax.Array) -> casts.Source:
@@ -68,7 +72,9 @@ class Fp8:
         if activation is None:
             return (None, ys), (states.gradients, product, cast, None, None)
         ys = tuple(map(checkpoint_name, ys, activation.remat_names))
-        hidden = activations.FORWARD(activation.of(ys), backend=self.backend, activation=activation.index)
+        hidden = activations.FORWARD(
+            activation.of(ys), backend=self.backend, activation=activation.index
+        )
         return (hidden["y"], ys), (states.gradients, product, cast, activation, ys)
 
     def _backward(self, saved: Any, cotangents: Any) -> tuple[Any, None, None]:
@@ -80,16 +86,27 @@ class Fp8:
             dys = tuple(result["y"] for result in results)
         else:
             operands = {**activation.of(ys), "dy": dhidden}
-            source = casts.source(casts.ACTIVATION_BACKWARD, operands, backend=self.backend, activation=activation.index)
+            source = casts.source(
+                casts.ACTIVATION_BACKWARD,
+                operands,
+                backend=self.backend,
+                activation=activation.index,
+            )
             both, state = cast(source, states[0])
             results, next_states, dys = (both,), (state,), (both["dx"], both.get("dup"))[: len(ws)]
             found = activations.named_gradients(activation.of(ys), both, dhidden, activation.index)
-            activation = dataclasses.replace(activation, operands={n: found[n] for n in activation.operands})
+            activation = dataclasses.replace(
+                activation, operands={n: found[n] for n in activation.operands}
+            )
 
         # A pipeline's idle stages run on filler, which shows in a gradient of zero.
         real = jnp.stack([result["amax"] != 0 for result in results]).any()
         seen = jax.tree.map(lambda state: jnp.where(real, state, scaling.without_vote(state)), seen)
-        return (*product.backward(x, ws, dys), States(*seen, next_states), activation), None, None
+        return (
+            (*product.backward(x, ws, dys), States(seen[0], seen[1], next_states), activation),
+            None,
+            None,
+        )
 
     def multiply(
         self,
@@ -120,9 +137,13 @@ class Fp8:
         hidden, ys = function(*kernels.with_common_variance((primals, product, in_fp8)))
         if activation is None:
             return ys
-        return hidden, casts.source(casts.ACTIVATION, activation.of(ys), backend=self.backend, activation=activation.index)
+        return hidden, casts.source(
+            casts.ACTIVATION, activation.of(ys), backend=self.backend, activation=activation.index
+        )
 
-    def grouped(self, x: jax.Array, weights: Sequence[jax.Array], sizes: jax.Array) -> Sequence[jax.Array]:
+    def grouped(
+        self, x: jax.Array, weights: Sequence[jax.Array], sizes: jax.Array
+    ) -> Sequence[jax.Array]:
         """`ops.grouped_matmul` for each weight. Each device scales its own rows, with no state."""
         recipe = CurrentScaling(margin=self.recipe.margin, format=self.recipe.format)
         fresh = jnp.zeros(scaling.size(recipe), jnp.float32)
@@ -140,9 +161,15 @@ class _Grouped:
         return {"x": casts.unscaled(x), "w": casts.unscaled(w), "sizes": self.sizes}
 
     def forward(self, x: Any, ws: Any) -> tuple[jax.Array, ...]:
-        return tuple(experts.PRODUCT(self._operands(x, w), backend=self.backend)["y"].astype(x.dtype) for w in ws)
+        return tuple(
+            experts.PRODUCT(self._operands(x, w), backend=self.backend)["y"].astype(x.dtype)
+            for w in ws
+        )
 
     def backward(self, x: Any, ws: Any, dys: Any) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        found = [experts.product_gradients(self._operands(x, w), casts.unscaled(dy), self.backend) for w, dy in zip(ws, dys, strict=True)]
+        found = [
+            experts.product_gradients(self._operands(x, w), casts.unscaled(dy), self.backend)
+            for w, dy in zip(ws, dys, strict=True)
+        ]
         dx = functools.reduce(jnp.add, (each["x"] for each in found))
         return dx.astype(x.dtype), tuple(each["w"].astype(x.dtype) for each in found)

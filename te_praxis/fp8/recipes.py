@@ -50,7 +50,10 @@ class DelayedScaling(Recipe):
         super().__post_init__()
         _checks.number("amax_history_len", self.amax_history_len, at_least=1)
         if self.amax_compute_algo not in ("max", "most_recent"):
-            raise ValueError(f"amax_compute_algo must be 'max' or 'most_recent', but is {self.amax_compute_algo!r}.")
+            raise ValueError(
+                "amax_compute_algo must be 'max' or 'most_recent', "
+                f"but is {self.amax_compute_algo!r}."
+            )
 
 
 _BY_NAME = {"delayed": DelayedScaling, "current": CurrentScaling}
@@ -64,5 +67,8 @@ def resolve(value: object) -> Recipe:
 
     recipe = fiddle.build(value) if isinstance(value, fiddle.Buildable) else value
     if not isinstance(recipe, CurrentScaling | DelayedScaling):
-        raise ValueError(f"fp8 must be one of {list(_BY_NAME)}, a recipe or a Fiddle config of one, but is {value!r}.")
+        raise ValueError(
+            f"fp8 must be one of {list(_BY_NAME)}, a recipe or a Fiddle config of one, "
+            f"but is {value!r}."
+        )
     return recipe

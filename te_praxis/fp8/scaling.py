@@ -27,7 +27,11 @@ _HEADER = 3
 
 
 def size(recipe: Recipe) -> int:
-    return _HEADER + LEVELS + (recipe.amax_history_len - 1 if isinstance(recipe, DelayedScaling) else 0)
+    return (
+        _HEADER
+        + LEVELS
+        + (recipe.amax_history_len - 1 if isinstance(recipe, DelayedScaling) else 0)
+    )
 
 
 def _level(amax: jax.Array) -> jax.Array:
@@ -54,7 +58,13 @@ class Scaling:
         newest = jnp.max(jnp.where(state[_HEADER:][:LEVELS] > 0, jnp.arange(LEVELS), 0))
         history = jnp.append(newest, levels[_HEADER + LEVELS :]).astype(jnp.int32)
         level = history.max() if getattr(recipe, "amax_compute_algo", None) == "max" else history[0]
-        return cls(recipe, recipe.dtype(gradient=gradient), history, jnp.where(level > 0, level, levels[1]), mean[2])
+        return cls(
+            recipe,
+            recipe.dtype(gradient=gradient),
+            history,
+            jnp.where(level > 0, level, levels[1]),
+            mean[2],
+        )
 
     def unit(self, level: jax.Array) -> jax.Array:
         """1 / scale, rounded up to a bfloat16."""

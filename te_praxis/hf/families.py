@@ -6,15 +6,46 @@ from typing import Any, NamedTuple
 
 type Json = dict[str, Any]
 
-_ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu": "exact_gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
+_ACTIVATIONS = {
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu": "exact_gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
 # These do not change the logits.
-_HARMLESS = """
-    architectures model_type bos_token_id eos_token_id pad_token_id initializer_range use_cache
-    torch_dtype dtype transformers_version transformers.js_config task_specific_params id2label
-    label2id attn_pdrop embd_pdrop resid_pdrop attention_dropout summary_activation
-    summary_first_dropout summary_proj_to_labels summary_type summary_use_proj n_ctx
-    reorder_and_upcast_attn gradient_checkpointing pretraining_tp is_llama_config max_length
-""".split()
+_HARMLESS = [
+    "architectures",
+    "model_type",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "initializer_range",
+    "use_cache",
+    "torch_dtype",
+    "dtype",
+    "transformers_version",
+    "transformers.js_config",
+    "task_specific_params",
+    "id2label",
+    "label2id",
+    "attn_pdrop",
+    "embd_pdrop",
+    "resid_pdrop",
+    "attention_dropout",
+    "summary_activation",
+    "summary_first_dropout",
+    "summary_proj_to_labels",
+    "summary_type",
+    "summary_use_proj",
+    "n_ctx",
+    "reorder_and_upcast_attn",
+    "gradient_checkpointing",
+    "pretraining_tp",
+    "is_llama_config",
+    "max_length",
+]
 
 
 class Tensor(NamedTuple):
@@ -56,7 +87,10 @@ class Family:
             if (value := config.get(key, default)) is ...:
                 raise ValueError(f"The config lacks {key}.")
             if found.setdefault(attribute, value) != value:
-                raise ValueError(f"The config option {key}={value!r} is not supported unless its like is the same.")
+                raise ValueError(
+                    f"The config option {key}={value!r} is not supported unless its like is the "
+                    "same."
+                )
         if found["ACTIVATION"] not in _ACTIVATIONS:
             raise ValueError(f"The activation {found['ACTIVATION']!r} is not supported.")
         return found | {
@@ -67,7 +101,9 @@ class Family:
 
     def config(self, attributes: Json) -> Json:
         theirs = attributes | {
-            "ACTIVATION": next(name for name, ours in _ACTIVATIONS.items() if ours == attributes["ACTIVATION"]),
+            "ACTIVATION": next(
+                name for name, ours in _ACTIVATIONS.items() if ours == attributes["ACTIVATION"]
+            ),
             "SEPARATE_EMBEDDING": not attributes["SEPARATE_EMBEDDING"],
         }
         options = {key: theirs[attribute] for key, (attribute, _) in self.options.items()}
@@ -80,7 +116,9 @@ def _with_plain_rope(config: Json) -> Json:
     for key in ("rope_parameters", "rope_scaling"):
         rope = config.get(key) or {}
         if rope.get("rope_type") == "default" and rope.keys() <= {"rope_type", "rope_theta"}:
-            config |= {name: value for name, value in config.pop(key).items() if name == "rope_theta"}
+            config |= {
+                name: value for name, value in config.pop(key).items() if name == "rope_theta"
+            }
     return config
 
 
@@ -100,8 +138,12 @@ def _vocabulary(name: str, attributes: Json) -> Iterator[Tensor]:
 def _gpt2_layer(_: Json) -> Iterator[Tensor]:
     yield from _norm("h.{}.ln_1", "layer_norm", bias=True)
     yield from _norm("h.{}.ln_2", "ff_layer.layer_norm", bias=True)
-    yield Tensor("h.{}.attn.c_attn.weight", "d (three n h)", "self_attention.combined_qkv.w", "three d n h")
-    yield Tensor("h.{}.attn.c_attn.bias", "(three n h)", "self_attention.combined_qkv.b", "three n h")
+    yield Tensor(
+        "h.{}.attn.c_attn.weight", "d (three n h)", "self_attention.combined_qkv.w", "three d n h"
+    )
+    yield Tensor(
+        "h.{}.attn.c_attn.bias", "(three n h)", "self_attention.combined_qkv.b", "three n h"
+    )
     yield Tensor("h.{}.attn.c_proj.weight", "(n h) d", "self_attention.post.w", "d n h")
     yield Tensor("h.{}.attn.c_proj.bias", "d", "self_attention.post.b", "d")
     for name, path in (("c_fc", "ffn_layer1"), ("c_proj", "ffn_layer2")):
@@ -131,7 +173,12 @@ def _llama_layer(attributes: Json) -> Iterator[Tensor]:
     for name, outputs, inputs, path, ours in linears:
         yield Tensor(f"layers.{{}}.{name}.weight", f"{outputs} {inputs}", f"{path}.w", ours)
         if attributes["USE_BIAS"]:
-            yield Tensor(f"layers.{{}}.{name}.bias", outputs, f"{path.replace('.linear', '.bias')}.b", outputs.strip("()"))
+            yield Tensor(
+                f"layers.{{}}.{name}.bias",
+                outputs,
+                f"{path.replace('.linear', '.bias')}.b",
+                outputs.strip("()"),
+            )
 
 
 def _llama_others(attributes: Json) -> Iterator[Tensor]:
@@ -153,7 +200,11 @@ GPT2 = Family(
         "layer_norm_epsilon": ("NORM_EPSILON", 1e-5),
         "tie_word_embeddings": ("SEPARATE_EMBEDDING", True),
     },
-    {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
     "transformer.",
     _gpt2_layer,
     _gpt2_others,

@@ -27,7 +27,13 @@ from te_praxis.job.folder import OWN_TOKENIZER, JobFolder, Recipe, Record
 FORMAT = 1
 # In a job's folder: what the weights do not say about the files that they came from.
 _ORIGIN, _LAYOUT, _BUFFERS = "huggingface", "layout.json", "buffers.safetensors"
-_SIDE_FILES = ("config.json", "generation_config.json", "vocab.json", "merges.txt", "chat_template.jinja")
+_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _TIED_HEAD = "lm_head.weight"
 
@@ -44,7 +50,9 @@ def _read_json(path: Path) -> Json:
 def _locate(model: str) -> Path:
     if not tokenizers.is_hub_name(model):
         if not Path(model, "config.json").is_file():
-            raise ValueError(f"{model} is neither a folder with a config.json nor a hub name: owner/model.")
+            raise ValueError(
+                f"{model} is neither a folder with a config.json nor a hub name: owner/model."
+            )
         return Path(model)
     import huggingface_hub
 
@@ -61,7 +69,9 @@ def _locate(model: str) -> Path:
 
 def _read_tensors(source: Path) -> dict[str, np.ndarray]:
     index = source / "model.safetensors.index.json"
-    files = set(_read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files = (
+        set(_read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
     tensors: dict[str, np.ndarray] = {}
     for file in (source / Path(name).name for name in sorted(files)):
         if not file.exists():
@@ -69,18 +79,30 @@ def _read_tensors(source: Path) -> dict[str, np.ndarray]:
         try:
             tensors |= safetensors.numpy.load_file(file)
         except (safetensors.SafetensorError, AttributeError, TypeError) as error:
-            raise ValueError(f"{file} is damaged, or has a dtype that is not supported: {error}") from None
+            raise ValueError(
+                f"{file} is damaged, or has a dtype that is not supported: {error}"
+            ) from None
     return tensors
 
 
-def _places(family: Family, attributes: Json, variables: dict[str, Any], prefix: str) -> Iterator[tuple[str, Tensor, np.ndarray]]:
+def _places(
+    family: Family, attributes: Json, variables: dict[str, Any], prefix: str
+) -> Iterator[tuple[str, Tensor, np.ndarray]]:
     """Each tensor's full name, with the part of a variable that it corresponds to."""
     for tensor in family.other_tensors(attributes):
-        yield tensor.name if tensor.name == _TIED_HEAD else prefix + tensor.name, tensor, variables[f"params.lm.{tensor.path}"]
+        yield (
+            tensor.name if tensor.name == _TIED_HEAD else prefix + tensor.name,
+            tensor,
+            variables[f"params.lm.{tensor.path}"],
+        )
     for tensor in family.layer_tensors(attributes):
         stacked = variables.get(f"params.lm.transformer.repeat.sub.x_layers_0.{tensor.path}")
         for layer in range(attributes["NUM_LAYERS"]):
-            part = variables[f"params.lm.transformer.x_layers_{layer}.{tensor.path}"] if stacked is None else stacked[layer]
+            part = (
+                variables[f"params.lm.transformer.x_layers_{layer}.{tensor.path}"]
+                if stacked is None
+                else stacked[layer]
+            )
             yield prefix + tensor.name.format(layer), tensor, part
 
 
@@ -91,7 +113,10 @@ def _theirs(tensor: Tensor, part: np.ndarray) -> np.ndarray:
 def _fill(name: str, tensor: Tensor, part: np.ndarray, value: np.ndarray) -> None:
     expected = _theirs(tensor, np.broadcast_to(np.False_, part.shape)).shape
     if value.shape != expected or not jnp.issubdtype(value.dtype, jnp.floating):
-        raise ValueError(f"{name} is {value.dtype} {list(value.shape)}, but the config needs floats {list(expected)}.")
+        raise ValueError(
+            f"{name} is {value.dtype} {list(value.shape)}, "
+            f"but the config needs floats {list(expected)}."
+        )
     sizes = dict(zip(tensor.ours.split(), part.shape, strict=True))
     part[...] = einops.rearrange(value, f"{tensor.theirs} -> {tensor.ours}", **sizes)
 
@@ -103,27 +128,44 @@ def import_model(model_name: str, destination: Path) -> None:
         family = families.of(config)
         attributes = family.attributes(config)
         attributes["MAX_SEQ_LEN"] = min(512, attributes["MAX_POSITIONS"])
-        has_tokenizer = any((source / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
+        has_tokenizer = any(
+            (source / name).exists() for name in ("tokenizer.json", "tokenizer.model")
+        )
         tokenizer = tokenizers.load(str(source.resolve())) if has_tokenizer else None
-        recipe = Recipe(family.experiment, attributes=attributes | ({"TOKENIZER": OWN_TOKENIZER} if tokenizer else {}))
+        recipe = Recipe(
+            family.experiment,
+            attributes=attributes | ({"TOKENIZER": OWN_TOKENIZER} if tokenizer else {}),
+        )
         model = weights.Model.of(folder, recipe, None)
 
         tensors = _read_tensors(source)
         prefix = family.prefix if any(name.startswith(family.prefix) for name in tensors) else ""
-        layout = {"format": FORMAT, "prefix": prefix, "dtypes": {name: x.dtype.name for name, x in tensors.items()}}
+        layout = {
+            "format": FORMAT,
+            "prefix": prefix,
+            "dtypes": {name: x.dtype.name for name, x in tensors.items()},
+        }
         shapes = traverse_util.flatten_dict(model.shapes(), sep=".")
         variables = {path: np.zeros(x.shape, x.dtype) for path, x in shapes.items()}
         for name, tensor, part in _places(family, attributes, variables, prefix):
             if name not in tensors:
                 raise ValueError(f"{model_name} lacks the tensor {name}.")
             _fill(name, tensor, part, tensors.pop(name))
-        if _TIED_HEAD in tensors and np.array_equal(tensors[_TIED_HEAD].T, variables["params.lm.softmax.logits_ffn.linear.w"]):
+        if _TIED_HEAD in tensors and np.array_equal(
+            tensors[_TIED_HEAD].T, variables["params.lm.softmax.logits_ffn.linear.w"]
+        ):
             del tensors[_TIED_HEAD]
         if unknown := [name for name in tensors if not _BUFFER.fullmatch(name)]:
-            raise ValueError(f"{model_name} has the tensor {unknown[0]}, for which its config has no place.")
+            raise ValueError(
+                f"{model_name} has the tensor {unknown[0]}, for which its config has no place."
+            )
 
         model.write(folder, traverse_util.unflatten_dict(variables, sep="."))
-        record = Record(recipe, description.of(model.experiment.task().model), tokenizer and tokenizer.fingerprint)
+        record = Record(
+            recipe,
+            description.of(model.experiment.task().model),
+            tokenizer.fingerprint if tokenizer else None,
+        )
         folder.write(record, tokenizer.files if tokenizer else {})
         (path / _ORIGIN).mkdir()
         storage.write_json(path / _ORIGIN / _LAYOUT, layout)
@@ -148,9 +190,17 @@ def _architecture(model: weights.Model, record: Record) -> tuple[Family, Json]:
             f"{type(job).__name__} cannot be exported: only imported models, and the experiments "
             "built on te_praxis.experiments.decoder, can."
         ) from None
-    attributes |= {"VOCAB_SIZE": job.vocab_size(), "MAX_POSITIONS": job.MAX_POSITIONS or job.MAX_SEQ_LEN}
-    plain = Recipe(family.experiment, attributes=attributes | {"USE_REPEATED_LAYER": job.USE_REPEATED_LAYER, "MAX_SEQ_LEN": 1})
-    if changes := description.differences(description.of(experiment.build(plain, None).task().model), record.model):
+    attributes |= {
+        "VOCAB_SIZE": job.vocab_size(),
+        "MAX_POSITIONS": job.MAX_POSITIONS or job.MAX_SEQ_LEN,
+    }
+    plain = Recipe(
+        family.experiment,
+        attributes=attributes | {"USE_REPEATED_LAYER": job.USE_REPEATED_LAYER, "MAX_SEQ_LEN": 1},
+    )
+    if changes := description.differences(
+        description.of(experiment.build(plain, None).task().model), record.model
+    ):
         raise ValueError(f"{family.architecture} cannot express this model: {changes[0]}.")
     return family, attributes
 
@@ -161,23 +211,35 @@ def export_model(folder: JobFolder, destination: Path, dtype: str | None = None)
         model = weights.Model.of(folder, record.recipe, {})
         family, attributes = _architecture(model, record)
         layout: Json = {"prefix": family.prefix, "dtypes": {}}
-        config = {"model_type": "gpt2" if family is families.GPT2 else "llama", **family.config(attributes)}
+        config = {
+            "model_type": "gpt2" if family is families.GPT2 else "llama",
+            **family.config(attributes),
+        }
         tensors: dict[str, np.ndarray] = {}
         if origin.exists():
             layout = storage.check_format(_read_json(origin / _LAYOUT), FORMAT, origin / _LAYOUT)
             tensors = safetensors.numpy.load_file(origin / _BUFFERS)
             original = _read_json(origin / "config.json")
-            config = original if family.attributes(original) == attributes else _with_ids(config, original)
+            config = (
+                original
+                if family.attributes(original) == attributes
+                else _with_ids(config, original)
+            )
         elif record.tokenizer:
             tokenizer = tokenizers.load(folder.tokenizer_name())
             config |= {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end}
 
         variables = traverse_util.flatten_dict(dict(model.read(folder)), sep=".")
-        found = {name: _theirs(tensor, part) for name, tensor, part in _places(family, attributes, variables, layout["prefix"])}
+        found = {
+            name: _theirs(tensor, part)
+            for name, tensor, part in _places(family, attributes, variables, layout["prefix"])
+        }
         if _TIED_HEAD in layout["dtypes"]:
             found.setdefault(_TIED_HEAD, variables["params.lm.softmax.logits_ffn.linear.w"].T)
         for name, value in found.items():
-            tensors[name] = np.ascontiguousarray(value, jnp.dtype(dtype or layout["dtypes"].get(name, "float32")))
+            tensors[name] = np.ascontiguousarray(
+                value, jnp.dtype(dtype or layout["dtypes"].get(name, "float32"))
+            )
         if dtype:
             config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
         safetensors.numpy.save_file(tensors, path / "model.safetensors", metadata={"format": "pt"})

@@ -10,7 +10,7 @@ from typing import TextIO
 
 
 class Console:
-    """Lasting lines, and a status that is redrawn on a terminal and repeated now and then if not."""
+    """Lasting lines, and a status that is redrawn on a terminal and repeated in a log."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._live = stream, stream.isatty()

@@ -30,7 +30,11 @@ def _entries(value: Any, path: str) -> Iterator[tuple[str, str]]:
         for name, child in fdl.ordered_arguments(value, include_defaults=True).items():
             if not _FREE.fullmatch(str(name)):
                 yield from _entries(child, f"{path}.{name}")
-    elif isinstance(value, list | tuple) and path.endswith("layer_params_tpl") and len({tuple(_entries(v, "")) for v in value}) == 1:
+    elif (
+        isinstance(value, list | tuple)
+        and path.endswith("layer_params_tpl")
+        and len({tuple(_entries(v, "")) for v in value}) == 1
+    ):
         yield from _entries(value[0], path)  # copies that differ only in what is free
     elif isinstance(value, list | tuple):
         yield path, f"{len(value)} items"

@@ -102,9 +102,15 @@ def vocab_size(task: Any) -> int:
 def _text_attributes(experiment: Any) -> dict[str, int]:
     """The shape of batches, for an experiment whose own input is being replaced."""
     dataset = experiment.train_datasets()[0]
-    lengths = (getattr(experiment, "MAX_SEQ_LEN", None), *(getattr(dataset, n, None) for n in ("length", "seq_len")))
+    lengths = (
+        getattr(experiment, "MAX_SEQ_LEN", None),
+        *(getattr(dataset, n, None) for n in ("length", "seq_len")),
+    )
     hosts = dataset.num_infeed_hosts or jax.process_count()
-    shape = {"GLOBAL_BATCH": dataset.cls.get_batch_size(dataset) * hosts, "MAX_SEQ_LEN": next(filter(None, lengths), 0)}
+    shape = {
+        "GLOBAL_BATCH": dataset.cls.get_batch_size(dataset) * hosts,
+        "MAX_SEQ_LEN": next(filter(None, lengths), 0),
+    }
     if not shape["MAX_SEQ_LEN"]:
         raise ValueError("To read text, the experiment needs the attribute MAX_SEQ_LEN.")
     return shape
@@ -113,7 +119,9 @@ def _text_attributes(experiment: Any) -> dict[str, int]:
 def extend(experiment: Any, *mixins: type, **attributes: Any) -> None:
     """Turns an experiment into one of a subclass, so that its own methods see the changes."""
     cls = type(experiment)
-    experiment.__class__ = type(cls.__name__, (*mixins, cls), {"__module__": cls.__module__, **attributes})
+    experiment.__class__ = type(
+        cls.__name__, (*mixins, cls), {"__module__": cls.__module__, **attributes}
+    )
     for name in attributes:
         vars(experiment).pop(name, None)
 
@@ -124,7 +132,9 @@ def _attribute_values(experiment: Any, pending: list[Override]) -> Iterator[tupl
         if root not in (*TASK_ROOTS, *_OTHER_ROOTS) or len(override.words) == 1:
             names = [name for name in dir(experiment) if name.isupper()]
             if override.path not in names:
-                raise override.unknown(root, type(experiment).__name__, [*names, *TASK_ROOTS, *_OTHER_ROOTS])
+                raise override.unknown(
+                    root, type(experiment).__name__, [*names, *TASK_ROOTS, *_OTHER_ROOTS]
+                )
             yield root, override.value(getattr(experiment, root))
 
 
@@ -185,7 +195,9 @@ def build(
     if recipe.exp and recipe.fiddle_flags:
         raise ValueError(f"Both --exp and {recipe.fiddle_flags[0]} name an experiment. Give one.")
     experiment = find(recipe.exp)() if recipe.exp else _from_fiddle_flags(recipe, pending)
-    adds_text = not isinstance(experiment, TextData) and any(hasattr(TextData, n) for n in recipe.attributes)
+    adds_text = not isinstance(experiment, TextData) and any(
+        hasattr(TextData, n) for n in recipe.attributes
+    )
     if adds_text:
         own = [o for o in pending if hasattr(experiment, o.path)]
         extend(experiment, **dict(_attribute_values(experiment, own)))

@@ -22,11 +22,11 @@ def _size(count: int) -> str:
 
 def _layers(model: Any) -> Iterator[str]:
     originals = {fused: stock for stock, fused in REPLACEMENTS.items()}
+    has_experts = any(getattr(node, "moe_layers", None) for _, node, _ in templates.walk(model))
     for path, node, parent in templates.walk(model):
         cls = fdl.get_callable(node)
-        if path.endswith("moe_layer_tpl") or ".moe_layer_tpl." in path:
-            if not any(getattr(n, "moe_layers", None) for _, n, _ in templates.walk(model)):
-                continue
+        if "moe_layer_tpl" in path.split(".") and not has_experts:
+            continue
         if path.endswith("rotary_position_emb_tpl") and not parent.use_rotary_position_emb:
             continue
         short = path.replace("_tpl", "")
@@ -37,7 +37,10 @@ def _layers(model: Any) -> Iterator[str]:
         elif cls in REPLACEMENTS:
             yield f"  {short}: {cls.__name__} stays stock"
         elif issubclass(cls, tuple(REPLACEMENTS)):
-            yield f"  {short}: {cls.__name__} stays as it is: it is a subclass, with its own behaviour"
+            yield (
+                f"  {short}: {cls.__name__} stays as it is: it is a subclass, "
+                "with its own behaviour"
+            )
 
 
 def _layer_of(scope: str) -> str:
@@ -50,14 +53,17 @@ def _layer_of(scope: str) -> str:
 
 def _kernels(choices: list[kernels.Choice]) -> Iterator[str]:
     lines = {
-        f"  {_layer_of(c.scope)}: {c.kernel} on {c.backend}" + "".join(f"\n      not {b}: {why}" for b, why in c.passed_over.items())
+        f"  {_layer_of(c.scope)}: {c.kernel} on {c.backend}"
+        + "".join(f"\n      not {b}: {why}" for b, why in c.passed_over.items())
         for c in choices
     }
     yield from sorted(lines) or ["  none"]
 
 
 def _bytes_on_a_device(tree: Any) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree)
+    )
 
 
 def explain(experiment: Any, devices: list[Any], *, compiles: bool) -> Iterator[str]:
@@ -82,9 +88,15 @@ def explain(experiment: Any, devices: list[Any], *, compiles: bool) -> Iterator[
     if not compiles:
         return
     compiled = traced.lower().compile()
-    yield f"  temporary, compiled for {devices[0].device_kind}: {_size(compiled.memory_analysis().temp_size_in_bytes)}"
+    yield (
+        f"  temporary, compiled for {devices[0].device_kind}: "
+        f"{_size(compiled.memory_analysis().temp_size_in_bytes)}"
+    )
     yield "\nCollective bytes per device and step, counting each result"
     totals = traffic.bytes_by_kind(compiled.as_text())
     yield from [f"  {kind}: {_size(count)}" for kind, count in sorted(totals.items())] or ["  none"]
     if devices[0].platform == "cpu" and step.mesh.size > 1:
-        yield "\nXLA's CPU compiler widens bfloat16 and rarely scatters. For a GPU's figures, add --target=h100."
+        yield (
+            "\nXLA's CPU compiler widens bfloat16 and rarely scatters. For a GPU's figures, "
+            "add --target=h100."
+        )

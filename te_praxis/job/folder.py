@@ -115,7 +115,11 @@ class JobFolder:
             attributes = record.recipe.attributes | {"TOKENIZER": OWN_TOKENIZER}
             recipe = dataclasses.replace(record.recipe, attributes=attributes)
             record = dataclasses.replace(record, recipe=recipe)
-        if record.tokenizer and self.tokenizer.exists() and {p.name for p in self.tokenizer.iterdir()} - tokenizer_files.keys():
+        if (
+            record.tokenizer
+            and self.tokenizer.exists()
+            and {p.name for p in self.tokenizer.iterdir()} - tokenizer_files.keys()
+        ):
             shutil.rmtree(self.tokenizer)  # our copy of one that has been replaced
         for name, contents in tokenizer_files.items():
             self.tokenizer.mkdir(exist_ok=True)

@@ -35,20 +35,28 @@ class Decoding:
         if self.beams > 1:
             return decoder_hparams.BeamSearchHParams(beam_size=self.beams, **common)
         if self.temperature:
-            return decoder_hparams.SampleDecoderHParams(temperature=self.temperature, k=self.top_k, p=self.top_p, **common)
+            return decoder_hparams.SampleDecoderHParams(
+                temperature=self.temperature, k=self.top_k, p=self.top_p, **common
+            )
         return decoder_hparams.GreedyDecoderHParams(**common)
 
 
 def _row(ids: Sequence[int], length: int) -> py_utils.NestedMap:
     padded = np.pad(np.array([ids], np.int32), [(0, 0), (0, length - len(ids))])
-    return py_utils.NestedMap(ids=padded, paddings=np.float32([np.arange(length) >= len(ids)]))
+    return py_utils.NestedMap(
+        ids=padded, paddings=np.array([np.arange(length) >= len(ids)], np.float32)
+    )
 
 
-def continuation(model: Any, variables: Any, prompt: Sequence[int], decoding: Decoding, *, start: int, end: int) -> list[int]:
+def continuation(
+    model: Any, variables: Any, prompt: Sequence[int], decoding: Decoding, *, start: int, end: int
+) -> list[int]:
     """The new tokens, without the end token. An encoder-decoder's encoder reads the prompt."""
     has_encoder = isinstance(model, layers.SequenceModel)
     if not (has_encoder or isinstance(model, layers.LanguageModel)):
-        raise ValueError(f"generate needs a LanguageModel or a SequenceModel, not a {type(model).__name__}.")
+        raise ValueError(
+            f"generate needs a LanguageModel or a SequenceModel, not a {type(model).__name__}."
+        )
     inner = model.model_tpl if has_encoder else model.lm_tpl
     if templates.of_class(inner, layers.PipelinedTransformer):
         raise ValueError("Praxis cannot decode with a PipelinedTransformer.")
@@ -57,7 +65,8 @@ def continuation(model: Any, variables: Any, prompt: Sequence[int], decoding: De
     for table in templates.of_class(inner, layers.TrainablePositionalEmbedding):
         if max(length, len(prompt)) > table.max_seq_length:
             raise ValueError(
-                f"The prompt's {len(prompt)} tokens and --max_tokens={decoding.max_tokens} do not fit "
+                f"The prompt's {len(prompt)} tokens and --max_tokens={decoding.max_tokens} do not "
+                "fit "
                 f"in the model's {table.max_seq_length} positions."
             )
 
@@ -65,6 +74,7 @@ def continuation(model: Any, variables: Any, prompt: Sequence[int], decoding: De
     batch = _row(prompt, len(prompt))
     if has_encoder:
         batch = py_utils.NestedMap(src=batch, tgt=_row(prefix, length))
+    batch = batch.Transform(lambda x: x.astype(model.fprop_dtype) if x.dtype.kind == "f" else x)
     batch.prefix_lengths = np.array([len(prefix)], np.int32)
 
     @jax.jit
@@ -78,7 +88,8 @@ def continuation(model: Any, variables: Any, prompt: Sequence[int], decoding: De
                 mutable=[base_layer.DECODE_CACHE, base_layer.PREFIX_DECODE_CACHE],
                 rngs={base_layer.RANDOM: jax.random.PRNGKey(decoding.seed)},
             )
-        return result.output_ids.reshape(-1, result.output_ids.shape[-1])[0], result.decode_lengths.ravel()[0]
+        rows = result.output_ids.reshape(-1, result.output_ids.shape[-1])
+        return rows[0], result.decode_lengths.ravel()[0]
 
     ids, count = decode(variables, batch)
     new = ids.tolist()[len(prefix) : int(count)]

@@ -1,4 +1,4 @@
-"""Notices a damaged checkpoint before it is read. TensorStore alone reads some damage as numbers."""
+"""Notices a damaged checkpoint before it is read. TensorStore reads some damage as numbers."""
 
 import json
 import zlib
@@ -22,7 +22,9 @@ def _checksum(path: Path) -> int:
 
 
 def seal(checkpoint: Path) -> None:
-    sizes = {path: path.stat().st_size for path in sorted(checkpoint.glob("*/**/*")) if path.is_file()}
+    sizes = {
+        path: path.stat().st_size for path in sorted(checkpoint.glob("*/**/*")) if path.is_file()
+    }
     small = sum(sizes.values()) <= _MAX_CHECKSUMMED_BYTES
     files = {
         str(path.relative_to(checkpoint)): [size, _checksum(path) if small else None]
@@ -36,7 +38,9 @@ def damage(checkpoint: Path) -> str | None:
     if not (checkpoint / MANIFEST).exists():
         return "it is empty" if checkpoint.is_dir() and not any(checkpoint.iterdir()) else None
     try:
-        files = storage.check_format(json.loads((checkpoint / MANIFEST).read_bytes()), FORMAT, checkpoint)["files"]
+        files = storage.check_format(
+            json.loads((checkpoint / MANIFEST).read_bytes()), FORMAT, checkpoint
+        )["files"]
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
         return f"{MANIFEST} is unreadable"
     for name, (size, checksum) in files.items():

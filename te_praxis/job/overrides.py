@@ -46,7 +46,13 @@ _SET_BY_PARENT = {
     **dict.fromkeys(("input_dim", "input_dims", "hidden_dim", "dim"), "lm.model_dims"),
     "packed_input": "lm.packed_input",
 }
-_CHILDREN = (stock.Transformer, stock.TransformerFeedForward, stock.LayerNorm, stock.RmsNorm, *annotations.ATTENTION)
+_CHILDREN = (
+    stock.Transformer,
+    stock.TransformerFeedForward,
+    stock.LayerNorm,
+    stock.RmsNorm,
+    *annotations.ATTENTION,
+)
 _WORDS = {"true": True, "false": False, "none": None}
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -113,8 +119,10 @@ class Override:
                 target = self._child(target, word)
             name, value = words[-1], self.value(self._child(target, words[-1]))
             self._check_takes_effect(target, name)
-            if isinstance(target, list | dict):
-                target[int(name) if isinstance(target, list) else name] = value
+            if isinstance(target, list):
+                target[int(name)] = value
+            elif isinstance(target, dict):
+                target[name] = value
             else:
                 setattr(target, name, value)
 
@@ -142,7 +150,11 @@ def _fields(value: Any) -> list[str]:
         return list(dir(value))
     if isinstance(value, list | tuple | dict):
         return list(map(str, value if isinstance(value, dict) else range(len(value))))
-    return [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    return (
+        [field.name for field in dataclasses.fields(value)]
+        if dataclasses.is_dataclass(value)
+        else []
+    )
 
 
 def replaced(value: Any, override: Override) -> Any:
@@ -151,4 +163,6 @@ def replaced(value: Any, override: Override) -> Any:
     if name not in _fields(value):
         raise override.unknown(name, type(value).__name__, _fields(value))
     old = getattr(value, name)
-    return dataclasses.replace(value, **{name: override.value(None if isinstance(old, tuple) else old)})
+    return dataclasses.replace(
+        value, **{name: override.value(None if isinstance(old, tuple) else old)}
+    )

@@ -45,7 +45,11 @@ class Progress:
         self.failures_in_a_row = 0
 
     def start(self, step: int, train: Any) -> None:
-        self.step, self._last_step, self._interval = step, train.num_train_steps, train.summary_interval_steps
+        self.step, self._last_step, self._interval = (
+            step,
+            train.num_train_steps,
+            train.summary_interval_steps,
+        )
         self._step_time = self._summary_time = time.monotonic()
         self._tokens = 0.0
         if self._metrics:

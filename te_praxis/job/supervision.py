@@ -56,11 +56,14 @@ class Supervisor:
 
     def kept(self) -> str:
         steps = self.folder.finished_checkpoints()
-        return f"The checkpoint of step {max(steps)} is kept." if steps else "There is no checkpoint."
+        return (
+            f"The checkpoint of step {max(steps)} is kept." if steps else "There is no checkpoint."
+        )
 
     def diverged(self, what: str) -> FloatingPointError:
         return FloatingPointError(
-            f"{what} not finite at step {self.progress.step}, so the job has stopped. {self.kept()} "
+            f"{what} not finite at step {self.progress.step}, so the job has stopped. "
+            f"{self.kept()} "
             "Try a lower learning rate."
         )
 
@@ -149,13 +152,16 @@ class _Checkpointer(_Proxy):
             return self._inner.get_model_states(*args)
         except Exception as error:
             raise ValueError(
-                f"{self._job.folder.finished_checkpoints()[step]} cannot be restored: {error!s:.600}\n"
+                f"{self._job.folder.finished_checkpoints()[step]} cannot be restored: "
+                f"{error!s:.600}\n"
                 "If it is damaged, move it elsewhere to resume from the checkpoint before it."
             ) from error
 
     def save_if_needed(self, step: int, state: Any, *args: Any) -> None:
         job = self._job
-        job.stopping = bool(job.signal) if jax.process_count() == 1 else self.reached_preemption(step)
+        job.stopping = (
+            bool(job.signal) if jax.process_count() == 1 else self.reached_preemption(step)
+        )
         if self.checkpoint_manager.should_save(step) and not job.stopping and self._sound(state):
             with self._saving(step):
                 self._inner.save_if_needed(step, state, *args)
@@ -189,7 +195,8 @@ class _Checkpointer(_Proxy):
             causes = (os.strerror(n) for n in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
             cause = next((f"the disk is full ({c})" for c in causes if c in str(error)), error)
             raise OSError(
-                f"The checkpoint of step {step} cannot be written to {self._job.folder.checkpoints}: "
+                f"The checkpoint of step {step} cannot be written to "
+                f"{self._job.folder.checkpoints}: "
                 f"{cause}. {self._job.kept()}"
             ) from error
 

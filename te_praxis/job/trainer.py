@@ -80,7 +80,8 @@ def _load_tokenizer(dataset: Any, task: Any) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.load(dataset.tokenizer)
     if tokenizer.size > (vocabulary := experiments.vocab_size(task)):
         raise ValueError(
-            f"The tokenizer {dataset.tokenizer!r} has {tokenizer.size} tokens, more than the model's "
+            f"The tokenizer {dataset.tokenizer!r} has {tokenizer.size} tokens, "
+            "more than the model's "
             f"vocabulary of {vocabulary}. Use a smaller one, or raise --fdl.VOCAB_SIZE."
         )
     return tokenizer
@@ -124,23 +125,36 @@ def _set_up(job: Job, console: Console) -> tuple[Any, Supervisor]:
     _check_mesh(task.model)
     reads_text = dataset is not None and issubclass(dataset.cls, pax_input.TextInput)
     tokenizer = _load_tokenizer(dataset, task) if reads_text else None
-    record = Record(job.recipe, description.of(task.model), tokenizer and tokenizer.fingerprint)
+    record = Record(
+        job.recipe, description.of(task.model), tokenizer.fingerprint if tokenizer else None
+    )
     _check_same_job(job, record)
-    if tokenizer and _prepare_text(experiment, tokenizer, console) and not flags["eval_on_test"].present:
+    if (
+        tokenizer
+        and _prepare_text(experiment, tokenizer, console)
+        and not flags["eval_on_test"].present
+    ):
         flags.eval_on_test = True
     splitting = ("sequence_parallel", "context_parallel")
     if any(getattr(node, name, None) for _, node, _ in templates.walk(task) for name in splitting):
         tracing.train_step(experiment, jax.devices()).trace()  # finds what does not divide
     _check_kernels(task, console)
-    if any(getattr(node, "fp8", None) for _, node, _ in templates.walk(task)) and not _has_fp8_units():
-        console.say("This device has no FP8 products, so FP8 is emulated: the same numerics, and no speed.")
+    if (
+        any(getattr(node, "fp8", None) for _, node, _ in templates.walk(task))
+        and not _has_fp8_units()
+    ):
+        console.say(
+            "This device has no FP8 products, so FP8 is emulated: the same numerics, and no speed."
+        )
 
     py_utils.sync_global_devices("te_praxis: checked")
     if jax.process_index() == 0 and flags.mode == "train":
         for message in integrity.set_aside_damaged(job.folder):
             console.say(message)
     py_utils.sync_global_devices("te_praxis: ready")
-    return experiment, Supervisor(job.folder, console, lambda: job.folder.write(record, tokenizer.files if tokenizer else {}))
+    return experiment, Supervisor(
+        job.folder, console, lambda: job.folder.write(record, tokenizer.files if tokenizer else {})
+    )
 
 
 def _show_data_warnings(console: Console) -> None:
@@ -181,16 +195,28 @@ def run(job: Job, console: Console) -> int:
     own_executor = experiment.executor
     experiment.executor = lambda: supervisor.executor(own_executor())
     layers = "stock" if job.options is None else "fused"
-    console.say(f"Running {type(experiment).__name__} with {layers} layers on {jax.device_count()} x {jax.devices()[0].device_kind}.")
+    console.say(
+        f"Running {type(experiment).__name__} with {layers} layers on {jax.device_count()} x "
+        f"{jax.devices()[0].device_kind}."
+    )
     paxml_main.run(experiment, flags.enable_checkpoint_saving)
 
     progress = supervisor.progress
     if supervisor.stopping:
-        console.say(f"Stopped at step {progress.step}. {supervisor.kept()} The same command goes on from it.")
+        console.say(
+            f"Stopped at step {progress.step}. "
+            f"{supervisor.kept()} The same command goes on from it."
+        )
         return 128 + (supervisor.signal or signal.SIGTERM)
     if progress.loss is not None:
-        console.say(f"Finished at step {progress.step}. The loss went from {progress.first_loss:.4f} to {progress.loss:.4f}.")
+        console.say(
+            f"Finished at step {progress.step}. "
+            f"The loss went from {progress.first_loss:.4f} to {progress.loss:.4f}."
+        )
     elif flags.mode == "train":
         console.say(f"The job is already at step {progress.step}. Raise --steps to go on.")
-    console.say(f"Results are in {job.folder.path}: checkpoints, metrics.jsonl, and summaries for TensorBoard.")
+    console.say(
+        f"Results are in {job.folder.path}: checkpoints, metrics.jsonl, "
+        "and summaries for TensorBoard."
+    )
     return 0

@@ -33,25 +33,42 @@ class Model:
             if node.ici_mesh_shape is not None:
                 node.set(ici_mesh_shape=[1] * len(node.ici_mesh_shape), dcn_mesh_shape=None)
         task = base_hyperparams.instantiate(task_p)
-        inputs = base_hyperparams.instantiate(experiment.get_input_specs_provider_params()).get_input_specs()
+        inputs = base_hyperparams.instantiate(
+            experiment.get_input_specs_provider_params()
+        ).get_input_specs()
         return cls(experiment, task, task.model.abstract_init_with_metadata(inputs))
 
     def shapes(self) -> Any:
-        return jax.tree.map(lambda h: jax.ShapeDtypeStruct((*(h.repeat_prefix or ()), *h.shape), h.dtype), self.hparams)
+        return jax.tree.map(
+            lambda h: jax.ShapeDtypeStruct((*(h.repeat_prefix or ()), *h.shape), h.dtype),
+            self.hparams,
+        )
 
     def read(self, folder: JobFolder) -> Any:
         """The variables of the newest checkpoint, as NumPy arrays."""
         _, checkpoint = folder.newest_checkpoint()
         if cause := integrity.damage(checkpoint):
-            raise ValueError(f"The checkpoint {checkpoint} is damaged: {cause}. Move it away to use the one before.")
+            raise ValueError(
+                f"The checkpoint {checkpoint} is damaged: {cause}. "
+                "Move it away to use the one before."
+            )
         wanted = train_states.TrainState(jax.ShapeDtypeStruct((), np.uint32), self.shapes(), [], ())
-        return checkpoints.PaxCheckpointHandler().restore(epath.Path(checkpoint) / "state", wanted).mdl_vars
+        return (
+            checkpoints.PaxCheckpointHandler()
+            .restore(epath.Path(checkpoint) / "state", wanted)
+            .mdl_vars
+        )
 
     def write(self, folder: JobFolder, variables: Any) -> None:
         """As step 0, with a new optimizer state."""
-        state = jax.jit(lambda variables: self.task.create_train_state(variables, self.hparams))(variables)
+        state = jax.jit(lambda variables: self.task.create_train_state(variables, self.hparams))(
+            variables
+        )
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
         checkpoints.save_checkpoint(
-            state, folder.checkpoints.resolve(), checkpoint_type=checkpoints.CheckpointType.GDA, train_state_unpadded_shape_dtype_struct=shapes
+            state,
+            folder.checkpoints.resolve(),
+            checkpoint_type=checkpoints.CheckpointType.GDA,
+            train_state_unpadded_shape_dtype_struct=shapes,
         )
         integrity.seal(folder.newest_checkpoint()[1])

@@ -71,7 +71,7 @@ def choose(call: Call, operands: Arrays, platform: str) -> tuple[Backend, dict[s
     """The backend for a call, and why each faster one was passed over."""
     if call.backend != "auto":
         return require(call, operands, platform), {}
-    reasons = {}
+    reasons: dict[str, str] = {}
     for backend in (_BACKENDS[name] for name in _PREFERENCE if name in call.kernel.backends):
         if backend.platform == platform:
             if (reason := backend.refusal(call, operands)) is None:

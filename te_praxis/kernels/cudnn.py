@@ -69,7 +69,7 @@ def _run(call: Call, operands: Arrays, results: Arrays) -> Arrays:
         "sliding_window_length": None,
     }
     if "score_mod" in inspect.signature(fused._dot_product_attention_fwd_rule).parameters:
-        settings["score_mod"] = None  # JAX 0.12
+        settings.update(score_mod_name=None, score_mod_jaxpr=None)  # JAX 0.12
     if call.kernel.name == "attention_forward":
         values = fused._dot_product_attention_fwd_p.bind(*inputs, is_training=True, **settings)
     else:

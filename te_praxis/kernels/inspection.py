@@ -42,7 +42,7 @@ def _walk(jaxpr: Jaxpr, scope: str, platform: str) -> Iterator[Choice]:
 
 
 def choices(function: Callable[..., Any], *args: Any, platform: str | None = None) -> list[Choice]:
-    """Traces `function(*args)`, without running it, for `platform`: "cpu", "cuda" or the default."""
+    """Only traces `function(*args)`, for `platform`: "cpu", "cuda" or the default."""
     platform = platform or {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
     return choices_in(jax.make_jaxpr(function)(*args), platform)
 

@@ -66,7 +66,9 @@ class Plan:
             results = tuple(run(*arrays))
 
         def finish(name: str, result: jax.Array) -> jax.Array:
-            summed = [a for f, axes in self.axes.items() if f not in self.factors[name] for a in axes]
+            summed = [
+                a for f, axes in self.axes.items() if f not in self.factors[name] for a in axes
+            ]
             combine = jax.lax.pmax if name in call.kernel.maxima else jax.lax.psum
             return combine(result, tuple(summed)) if summed else result
 

@@ -43,8 +43,13 @@ _DIMENSIONS: dict[type, tuple[dict[str, str], dict[str, str]]] = {
     stock.TransformerFeedForwardMoe: (
         {"me": "_ _", "emh": "expert _ mlp", "ehm": "expert mlp _"},
         {
-            **{name: "expert" + " _" * (len(name) - 1) for name in ("gs", "gsm", "gec", "gsec", "gecs")},
-            **{"egcm": "expert _ _ _", "gecm": "expert _ _ _", "egch": "expert _ _ mlp"},
+            **{
+                name: "expert" + " _" * (len(name) - 1)
+                for name in ("gs", "gsm", "gec", "gsec", "gecs")
+            },
+            "egcm": "expert _ _ _",
+            "gecm": "expert _ _ _",
+            "egch": "expert _ _ mlp",
         },
     ),
     stock.TrainablePositionalEmbedding: ({"wt": "_ embed"}, _LOOKUP),
@@ -71,10 +76,16 @@ def _annotations(config: Any) -> list[tuple[Any, str, str]]:
 
 def annotate_expert_tokens(config: Any) -> None:
     """Stock's mixture has no annotation for the residual stream, so it takes its neighbours'."""
-    known = (getattr(m, field) for m, field, dimensions in _annotations(config) if dimensions == _RESIDUAL)
+    known = (
+        getattr(m, field)
+        for m, field, dimensions in _annotations(config)
+        if dimensions == _RESIDUAL
+    )
     residual = next(filter(None, known), None)
     for node in templates.of_class(config, moe.TransformerFeedForwardMoe):
-        node.token_split_dims_mapping = node.token_split_dims_mapping or (residual and list(residual))
+        node.token_split_dims_mapping = node.token_split_dims_mapping or (
+            residual and list(residual)
+        )
 
 
 def mesh_axis_names(config: Any) -> list[str] | None:

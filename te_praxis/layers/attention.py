@@ -11,7 +11,7 @@ Each adds these fields:
 `extend_step` attends with one query, which gains nothing from tiles, and is the stock code.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ from te_praxis.layers.masks import CompactMask, Mask
 from te_praxis.layers.products import Products
 from te_praxis.layers.rotary import RotaryPositionalEmbedding
 
-LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
+LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 type _Attended = tuple[jax.Array, jax.Array | None]
 
 
@@ -44,7 +44,9 @@ def _replaced_parts(layer: Any) -> str | None:
         or fallback.replaced_template(layer, "pv_einsum_tpl", base_ops.EinsumOp)
         or fallback.replaced_template(layer, "dropout_tpl", stochastics.Dropout)
     )
-    if reason is None and (layer.dropout_tpl.noise_shape or layer.dropout_tpl.noise_shape_broadcast_dims):
+    if reason is None and (
+        layer.dropout_tpl.noise_shape or layer.dropout_tpl.noise_shape_broadcast_dims
+    ):
         return "its dropout has a noise shape"
     return reason
 

@@ -93,7 +93,9 @@ def attend(
         if not zero_if_blind:
             mean = jnp.repeat(qkv[2].mean(axis=1, keepdims=True), heads // key.shape[2], axis=2)
             out = jnp.where(blind.transpose(0, 2, 1)[..., None], mean, out)
-    return out.astype(result_dtype), None if probabilities is None else probabilities.astype(key.dtype)
+    return out.astype(result_dtype), None if probabilities is None else probabilities.astype(
+        key.dtype
+    )
 
 
 _DENSE_CONTEXT = "context parallelism takes no dense mask or bias, so XLA gathers the keys"

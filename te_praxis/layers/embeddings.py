@@ -24,7 +24,11 @@ def _gathers(layer: Any) -> bool:
 def _look_up(layer: Any, table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
     """As the product would: an id with no row gives zeros, and gradients add up in float32."""
     wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
-    rows = jnp.moveaxis(wide, axis, 0).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = (
+        jnp.moveaxis(wide, axis, 0)
+        .at[ids]
+        .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    )
     rows = rows.astype(jnp.result_type(table, layer.fprop_dtype))
     if getattr(layer, "scale_sqrt_depth", False):
         rows *= layer.input_dims**0.5
@@ -44,7 +48,9 @@ class Embedding(embedding_softmax.Embedding):
 class TrainablePositionalEmbedding(embedding_softmax.TrainablePositionalEmbedding):
     """Praxis's TrainablePositionalEmbedding."""
 
-    def __call__(self, seq_length: int | None = None, position: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, seq_length: int | None = None, position: jax.Array | None = None
+    ) -> jax.Array:
         if not _gathers(self) or position is None:
             return super().__call__(seq_length, position)
         table = jax.lax.slice_in_dim(self.theta.emb_var, 0, seq_length or position.shape[1])
@@ -61,7 +67,9 @@ def _stock_reason(layer: Any) -> str | None:
         fallback.replaced_template(layer, "feed_forward_tpl", linears.FeedForward)
         or fallback.replaced_template(layer.feed_forward_tpl, "bias_tpl", linears.Bias)
         or fallback.replaced_template(layer.feed_forward_tpl, "linear_tpl", linears.Linear)
-        or fallback.replaced_template(layer.feed_forward_tpl.linear_tpl, "einsum_tpl", base_ops.EinsumOp)
+        or fallback.replaced_template(
+            layer.feed_forward_tpl.linear_tpl, "einsum_tpl", base_ops.EinsumOp
+        )
     )
 
 
@@ -74,11 +82,16 @@ def _cross_entropy(layer: Any, x: jax.Array, labels: jax.Array, weights: jax.Arr
     mapping = layer.activation_split_dims_mapping.out
     sizes = (*labels.shape, layer.num_classes)
     mapping = mapping if mapping is not None and len(mapping) == len(sizes) else None
-    *tokens, vocab = (placement.dividing(placement.annotated_axes(layer, mapping, dim), size) for dim, size in enumerate(sizes))
+    *tokens, vocab = (
+        placement.dividing(placement.annotated_axes(layer, mapping, dim), size)
+        for dim, size in enumerate(sizes)
+    )
     token_axes = tuple(axis for axes in tokens for axis in axes)
     smooths = not layer.do_eval or layer.label_smoothing_apply_for_eval
 
-    def on_shards(x: jax.Array, w: jax.Array, bias: Any, labels: jax.Array, weights: jax.Array) -> CrossEntropy:
+    def on_shards(
+        x: jax.Array, w: jax.Array, bias: Any, labels: jax.Array, weights: jax.Array
+    ) -> CrossEntropy:
         results = ops.linear_cross_entropy(
             x,
             w,
@@ -97,12 +110,16 @@ def _cross_entropy(layer: Any, x: jax.Array, labels: jax.Array, weights: jax.Arr
     if token_axes or vocab:
         by_token = P(*(axes or None for axes in tokens))
         in_specs = (by_token, P(None, vocab or None), P(vocab or None), by_token, by_token)
-        out_specs = CrossEntropy(P(), by_token, by_token, by_token)
-        function = jax.shard_map(on_shards, mesh=meshes.current(), in_specs=in_specs, out_specs=out_specs)
+        out_specs = CrossEntropy._make([P(), by_token, by_token, by_token])
+        function = jax.shard_map(
+            on_shards, mesh=meshes.current(), in_specs=in_specs, out_specs=out_specs
+        )
     return function(x.astype(dtype), w.astype(dtype), bias, labels, weights)
 
 
-def _softmax(layer: Any, inputs: jax.Array, class_weights: jax.Array, class_ids: jax.Array) -> py_utils.NestedMap:
+def _softmax(
+    layer: Any, inputs: jax.Array, class_weights: jax.Array, class_ids: jax.Array
+) -> py_utils.NestedMap:
     labels = jnp.asarray(class_ids[..., 0], jnp.int32)
     weights = jnp.broadcast_to(class_weights[..., 0], labels.shape).astype(jnp.float32)
     results = _cross_entropy(layer, inputs, labels, weights)
@@ -115,9 +132,16 @@ def _softmax(layer: Any, inputs: jax.Array, class_weights: jax.Array, class_ids:
         outputs.z_loss = z_loss
         layer.add_summary("aux_z_loss", z_loss)
         layer.add_aux_loss("aux_z_loss", z_loss)
-    if not (layer.chunk_size and inputs.ndim == 3 and inputs.shape[1] >= layer.chunk_size) or layer.z_loss_weight > 0:
-        logits = layer.get_logits(inputs).astype(jnp.float32)  # jit drops these unless they are read
-        outputs.logits, outputs.log_probs = (x.astype(inputs.dtype) for x in (logits, jax.nn.log_softmax(logits)))
+    if (
+        not (layer.chunk_size and inputs.ndim == 3 and inputs.shape[1] >= layer.chunk_size)
+        or layer.z_loss_weight > 0
+    ):
+        logits = layer.get_logits(inputs).astype(
+            jnp.float32
+        )  # jit drops these unless they are read
+        outputs.logits, outputs.log_probs = (
+            x.astype(inputs.dtype) for x in (logits, jax.nn.log_softmax(logits))
+        )
     outputs.update(
         per_example_argmax=results.argmax,
         per_example_xent=results.xent,
@@ -146,7 +170,9 @@ class FullSoftmax(embedding_softmax.FullSoftmax):
     ) -> py_utils.NestedMap:
         soft = "its targets are class_probabilities" if class_probabilities is not None else None
         if fallback.is_stock(self, soft or _stock_reason(self)) or class_ids is None:
-            return super().__call__(inputs, class_weights, class_ids, class_probabilities, input_ids)
+            return super().__call__(
+                inputs, class_weights, class_ids, class_probabilities, input_ids
+            )
         return _softmax(self, inputs, class_weights, class_ids)
 
 

@@ -9,7 +9,6 @@ from praxis import base_layer
 
 from te_praxis import kernels
 
-
 _COLLECTORS: list[list[tuple[str, str]]] = []
 
 

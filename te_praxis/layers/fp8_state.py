@@ -29,7 +29,9 @@ class Fp8State(base_layer.BaseLayer):
 
     def setup(self) -> None:
         assert self.recipe is not None
-        for name in (f"{projection}_{tensor}" for projection in self.projections for tensor in TENSORS):
+        for name in (
+            f"{projection}_{tensor}" for projection in self.projections for tensor in TENSORS
+        ):
             self.create_variable(
                 name,
                 base_layer.WeightHParams(
@@ -58,10 +60,14 @@ class Fp8State(base_layer.BaseLayer):
 def add_to(layer: Any, *projections: str) -> None:
     """Call it in `setup`."""
     if layer.fp8 is not None:
-        layer.create_child(CHILD_NAME, pax_fiddle.Config(Fp8State, recipe=layer.fp8, projections=projections))
+        layer.create_child(
+            CHILD_NAME, pax_fiddle.Config(Fp8State, recipe=layer.fp8, projections=projections)
+        )
 
 
-_OFFERS: contextvars.ContextVar[list[tuple[jax.Array, Source]] | None] = contextvars.ContextVar("offers", default=None)
+_OFFERS: contextvars.ContextVar[list[tuple[jax.Array, Source]] | None] = contextvars.ContextVar(
+    "offers", default=None
+)
 
 
 @contextlib.contextmanager

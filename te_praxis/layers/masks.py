@@ -42,7 +42,7 @@ def as_dense(mask: Mask | None, queries: jax.Array, keys: jax.Array | None) -> j
     if not isinstance(mask, CompactMask):
         return mask
     assert keys is not None
-    visible = mask.dense(*queries.shape[:2], keys.shape[1])
+    visible = mask.dense(queries.shape[0], queries.shape[1], keys.shape[1])
     return jnp.where(visible, 0, py_utils.get_large_negative_number(queries.dtype))
 
 

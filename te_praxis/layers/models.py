@@ -1,6 +1,6 @@
 """The language model, which is where segment ids are still known."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from praxis.layers import transformer_models
 from te_praxis.layers import embeddings, norms, transformer
 from te_praxis.layers.masks import CompactMask
 
-LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
+LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 
 
 class TransformerLm(transformer_models.TransformerLm):
@@ -37,7 +37,9 @@ class TransformerLm(transformer_models.TransformerLm):
             has_prefix = causal and causal_attention_mask is not None
             segment_mask = CompactMask(
                 causal=causal,
-                segment_ids=jnp.asarray(1 - paddings if segment_ids is None else segment_ids, "int32"),
+                segment_ids=jnp.asarray(
+                    1 - paddings if segment_ids is None else segment_ids, "int32"
+                ),
                 key_prefix=jnp.asarray(causal_attention_mask) <= 0.5 if has_prefix else None,
             )
         return super().__call__(

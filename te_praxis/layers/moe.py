@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,23 @@ from te_praxis.layers import fallback, mlp, norms, placement, routing
 from te_praxis.layers.routing import Routing
 from te_praxis.parallel import mesh as meshes
 
-LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
+LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 
 
-def _expert_mlp(layer: Any, weights: Sequence[jax.Array], key: Any, rows: jax.Array, sizes: jax.Array) -> jax.Array:
+def _expert_mlp(
+    layer: Any, weights: Sequence[jax.Array], key: Any, rows: jax.Array, sizes: jax.Array
+) -> jax.Array:
     def products(x: jax.Array, ws: Sequence[jax.Array]) -> Sequence[jax.Array]:
         if layer.fp8 is not None:
             return Fp8(layer.fp8, layer.backend).grouped(x, ws, sizes)
         return [ops.grouped_matmul(x, w, sizes, backend=layer.backend) for w in ws]
 
     activate: Any = ops.gated_activation if layer.use_gated_activation else ops.bias_activation
-    hidden = activate(*products(rows, weights[:-1]), activation=mlp.activation_name(layer.activation_tpl), backend=layer.backend)
+    hidden = activate(
+        *products(rows, weights[:-1]),
+        activation=mlp.activation_name(layer.activation_tpl),
+        backend=layer.backend,
+    )
     if key is not None:
         keep = 1 - layer.relu_dropout_prob
         hidden = hidden * jax.random.bernoulli(key, keep, hidden.shape) / keep
@@ -58,22 +64,33 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
     @staticmethod
     def stock_reason(layer: Any) -> str | None:
         """Why this layer, or this config of one, cannot be fused."""
-        fused = {"gating_func": "top2", "second_expert_policy": "all", "moe_gating_embedding_level": "token"}
+        fused = {
+            "gating_func": "top2",
+            "second_expert_policy": "all",
+            "moe_gating_embedding_level": "token",
+        }
         for field, value in fused.items():
             if getattr(layer, field) != value:
                 return f"{field} is {getattr(layer, field)!r}, not {value!r}"
-        return mlp.unknown_activation(layer.activation_tpl) or fallback.replaced_template(layer, "relu_dropout_tpl", stochastics.Dropout)
+        return mlp.unknown_activation(layer.activation_tpl) or fallback.replaced_template(
+            layer, "relu_dropout_tpl", stochastics.Dropout
+        )
 
     def _uneven_experts(self) -> str | None:
         axes = placement.annotated_axes(self, self.weight_split_dims_mapping.emh, 0)
         if placement.dividing(axes, self.num_experts) == axes:
             return None
         devices = meshes.size(meshes.resolve(None), axes)
-        return f"its {self.num_experts} experts do not divide over the {devices} devices of the mesh axes {list(axes)}"
+        return (
+            f"its {self.num_experts} experts do not divide over the {devices} devices of the mesh "
+            f"axes {list(axes)}"
+        )
 
     def setup(self) -> None:
         if reason := self._uneven_experts():
-            raise ValueError(f"{self.name} cannot be set up: {reason}. Change num_experts or the mesh.")
+            raise ValueError(
+                f"{self.name} cannot be set up: {reason}. Change num_experts or the mesh."
+            )
         super().setup()
 
     def _route(self, logits: jax.Array, paddings: jax.Array) -> Routing:
@@ -90,7 +107,10 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
             capacity=self.expert_capacity_dim or 0,
             capacity_factor=self.unadjusted_expert_capacity_factor,
         )
-        served, real = jnp.sum((routed.choices >= 0) & (routed.gates > 0), axis=-1), routed.wanted[..., 0] >= 0
+        served, real = (
+            jnp.sum((routed.choices >= 0) & (routed.gates > 0), axis=-1),
+            routed.wanted[..., 0] >= 0,
+        )
         for count in range(3):
             self.add_summary(f"dispatch_{count}", jnp.sum(real & (served == count)) / real.sum())
         for rank in range(2):
@@ -100,11 +120,15 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
     def _router_logits(self, x: jax.Array) -> jax.Array:
         return (x @ self.theta.gate).astype(jnp.float32)
 
-    def _dispatch_and_combine_expert_outputs(self, inputs: jax.Array, paddings: Any, segment_ids: Any) -> tuple[jax.Array, jax.Array]:
+    def _dispatch_and_combine_expert_outputs(
+        self, inputs: jax.Array, paddings: Any, segment_ids: Any
+    ) -> tuple[jax.Array, jax.Array]:
         if fallback.is_stock(self, self.stock_reason(self)):
             return super()._dispatch_and_combine_expert_outputs(inputs, paddings, segment_ids)
         x = inputs if inputs.ndim == 3 else inputs[:, None]
-        paddings = jnp.zeros(x.shape[:2]) if paddings is None else jnp.reshape(paddings, x.shape[:2])
+        paddings = (
+            jnp.zeros(x.shape[:2]) if paddings is None else jnp.reshape(paddings, x.shape[:2])
+        )
         routed = self._route(self._router_logits(x), paddings.astype(jnp.float32))
         load = routing.load(routed.wanted, self.num_experts) * self.num_experts
         self.add_summary("max_expert_load", load.max())
@@ -119,14 +143,28 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
         experts, tensor = (axes(self.weight_split_dims_mapping.emh, dim) for dim in (0, 2))
         tensor = placement.dividing(tensor, self.hidden_dims)
         batch, sequence = (axes(self.token_split_dims_mapping, dim) for dim in (0, 1))
-        scatters = bool(tensor) and sequence[-len(tensor) :] == tensor and placement.dividing(sequence, x.shape[1]) == sequence
+        scatters = (
+            bool(tensor)
+            and sequence[-len(tensor) :] == tensor
+            and placement.dividing(sequence, x.shape[1]) == sequence
+        )
         batch += tuple(axis for axis in experts if axis not in batch + sequence)
-        batch, sequence = (placement.dividing(tuple(a for a in split if a not in tensor), size) for split, size in zip((batch, sequence), x.shape, strict=False))
+        batch, sequence = (
+            placement.dividing(tuple(a for a in split if a not in tensor), size)
+            for split, size in zip((batch, sequence), x.shape, strict=False)
+        )
         if not set(experts) <= {*batch, *sequence}:  # too few tokens to share, as in decoding
             experts = ()
         everywhere = (*batch, *sequence, *tensor)
 
-        def on_shards(x: jax.Array, choices: jax.Array, gates: jax.Array, first: Any, last: jax.Array, key: Any) -> jax.Array:
+        def on_shards(
+            x: jax.Array,
+            choices: jax.Array,
+            gates: jax.Array,
+            first: Any,
+            last: jax.Array,
+            key: Any,
+        ) -> jax.Array:
             if key is not None and everywhere:
                 key = jax.random.fold_in(key, lax.axis_index(everywhere))
             y = parallel.apply_experts(
@@ -137,7 +175,11 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
                 buffer_factor=self.buffer_factor,
                 backend=self.backend,
             ).reshape(x.shape)
-            return lax.psum_scatter(y, tensor, scatter_dimension=1, tiled=True) if scatters else lax.psum(y, tensor)
+            return (
+                lax.psum_scatter(y, tensor, scatter_dimension=1, tiled=True)
+                if scatters
+                else lax.psum(y, tensor)
+            )
 
         function: Any = on_shards
         if everywhere:
@@ -149,7 +191,10 @@ class TransformerFeedForwardMoe(transformers.TransformerFeedForwardMoe):
                 out_specs=P(batch or None, sequence + tensor) if scatters else by_token,
             )
         dtype = jnp.result_type(x, self.theta.wi_0)
-        first = [self.theta[name].astype(dtype) for name in ("wi_gate_0", "wi_0")[not self.use_gated_activation :]]
+        first = [
+            self.theta[name].astype(dtype)
+            for name in ("wi_gate_0", "wi_0")[not self.use_gated_activation :]
+        ]
         key = self.next_prng_key() if self.relu_dropout_prob > 0 and not self.do_eval else None
         return function(x.astype(dtype), choices, gates, first, self.theta.wo_0.astype(dtype), key)
 
@@ -180,16 +225,24 @@ class MixtureOfExperts(TransformerFeedForwardMoe):
 
     def setup(self) -> None:
         if not 1 <= self.top_k <= self.num_experts:
-            raise ValueError(f"top_k is {self.top_k}, but must be from 1 to num_experts, {self.num_experts}.")
+            raise ValueError(
+                f"top_k is {self.top_k}, but must be from 1 to num_experts, {self.num_experts}."
+            )
         if self.score not in routing.SCORES:
             raise ValueError(f"score must be one of {routing.SCORES}, but is {self.score!r}.")
         if self.capacity_factor is not None and self.capacity_factor <= 0:
-            raise ValueError(f"capacity_factor must be positive or None, but is {self.capacity_factor}.")
+            raise ValueError(
+                f"capacity_factor must be positive or None, but is {self.capacity_factor}."
+            )
         if reason := self.stock_reason(self):
             raise ValueError(f"{self.name} cannot be set up: {reason}.")
         super().setup()
         _, embed, hidden = self.weight_split_dims_mapping.emh or (None,) * 3
-        for name in ("wi_gate", "wi", "wo")[not self.use_gated_activation :] if self.shared_hidden_dims else ():
+        for name in (
+            ("wi_gate", "wi", "wo")[not self.use_gated_activation :]
+            if self.shared_hidden_dims
+            else ()
+        ):
             order = -1 if name == "wo" else 1
             self.create_variable(
                 f"shared_{name}",
@@ -208,16 +261,32 @@ class MixtureOfExperts(TransformerFeedForwardMoe):
             logits = cap * jnp.tanh(logits / cap)
         if self.z_loss_weight:
             real = paddings == 0
-            z_loss = self.z_loss_weight * jnp.sum(real * jax.nn.logsumexp(logits, axis=-1) ** 2) / jnp.maximum(real.sum(), 1)
+            z_loss = (
+                self.z_loss_weight
+                * jnp.sum(real * jax.nn.logsumexp(logits, axis=-1) ** 2)
+                / jnp.maximum(real.sum(), 1)
+            )
             self.add_summary("aux_moe_z_loss", z_loss)
             self.add_aux_loss("aux_moe_z_loss", z_loss)
-        return routing.top_k(logits, paddings, k=self.top_k, score=self.score, normalize=self.normalize_gates, capacity_factor=self.capacity_factor)
+        return routing.top_k(
+            logits,
+            paddings,
+            k=self.top_k,
+            score=self.score,
+            normalize=self.normalize_gates,
+            capacity_factor=self.capacity_factor,
+        )
 
     def _apply_experts(self, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
         y = super()._apply_experts(x, choices, gates)
         if not self.shared_hidden_dims:
             return y
-        first = [x @ self.theta[f"shared_{name}"] for name in ("wi_gate", "wi")[not self.use_gated_activation :]]
+        first = [
+            x @ self.theta[f"shared_{name}"]
+            for name in ("wi_gate", "wi")[not self.use_gated_activation :]
+        ]
         activate: Any = ops.gated_activation if self.use_gated_activation else ops.bias_activation
-        hidden = activate(*first, activation=mlp.activation_name(self.activation_tpl), backend=self.backend)
+        hidden = activate(
+            *first, activation=mlp.activation_name(self.activation_tpl), backend=self.backend
+        )
         return y + self.relu_dropout(hidden) @ self.theta.shared_wo

@@ -12,9 +12,17 @@ from te_praxis.ops import casts, norm
 
 def _normalise(layer: Any, x: jax.Array, scale: Any, bias: Any, *, centre: bool) -> jax.Array:
     operands, options = norm.prepare(
-        x, scale, bias, centre=centre, epsilon=layer.epsilon, zero_centered_gamma=not layer.direct_scale, backend=layer.backend
+        x,
+        scale,
+        bias,
+        centre=centre,
+        epsilon=layer.epsilon,
+        zero_centered_gamma=not layer.direct_scale,
+        backend=layer.backend,
     )
-    return fp8_state.offer(norm.apply(operands, options), casts.source(casts.NORM, operands, **options))
+    return fp8_state.offer(
+        norm.apply(operands, options), casts.source(casts.NORM, operands, **options)
+    )
 
 
 class LayerNorm(normalizations.LayerNorm):

@@ -69,28 +69,51 @@ class Products:
     in_fp8: bool
 
     @classmethod
-    def of(cls, layer: Any, inside: Sequence[Any] | None, x: jax.Array, projections: Mapping[str, Any]) -> "Products":
-        """`inside` annotates the activations between the products: [batch, tokens, features, ...]."""
+    def of(
+        cls, layer: Any, inside: Sequence[Any] | None, x: jax.Array, projections: Mapping[str, Any]
+    ) -> "Products":
+        """`inside` annotates what lies between the products: [batch, tokens, features, ...]."""
         if layer.fp8 is not None:
             getattr(layer, CHILD_NAME).create()
         training = x.ndim == 3 and placement.splits_tokens(layer)
         splits = training and (layer.sequence_parallel or layer.overlap)
         axis = placement.annotated_axes(layer, inside, 2) if splits else ()
         in_fp8 = training and layer.fp8 is not None
-        if (axis or in_fp8) and fallback.is_stock(layer, next(filter(None, map(_foreign, projections.values())), None)):
+        if (axis or in_fp8) and fallback.is_stock(
+            layer, next(filter(None, map(_foreign, projections.values())), None)
+        ):
             axis, in_fp8 = (), False
-        batch, context = (placement.annotated_axes(layer, inside, dim) if axis else () for dim in (0, 1))
-        ring = (axis, context, placement.dividing(batch, len(x)), layer.overlap, meshes.current()) if axis else ()
+        batch, context = (
+            placement.annotated_axes(layer, inside, dim) if axis else () for dim in (0, 1)
+        )
+        ring = (
+            (axis, context, placement.dividing(batch, len(x)), layer.overlap, meshes.current())
+            if axis
+            else ()
+        )
         return cls(layer, projections, ring, in_fp8)
 
-    def _multiply(self, product: Any, names: Sequence[str], x: jax.Array, weights: Sequence[jax.Array], activation: Activation | None = None) -> Any:
+    def _multiply(
+        self,
+        product: Any,
+        names: Sequence[str],
+        x: jax.Array,
+        weights: Sequence[jax.Array],
+        activation: Activation | None = None,
+    ) -> Any:
         if not self.in_fp8:
             return multiply(product, x, weights)
         read = getattr(self.layer, CHILD_NAME).read
         with_gradient = names[:1] if activation else names
-        states = States(read(names[0], "input"), [read(name, "kernel") for name in names], [read(name, "gradient") for name in with_gradient])
+        states = States(
+            read(names[0], "input"),
+            [read(name, "kernel") for name in names],
+            [read(name, "gradient") for name in with_gradient],
+        )
         source = fp8_state.source_of(x)
-        return Fp8(self.layer.fp8, self.layer.backend).multiply(product, x, weights, states, source=source, activation=activation)
+        return Fp8(self.layer.fp8, self.layer.backend).multiply(
+            product, x, weights, states, source=source, activation=activation
+        )
 
     def activated(self, x: jax.Array, activation: Activation) -> jax.Array:
         """In FP8: every column product of `x`, and then the activation."""
@@ -129,9 +152,13 @@ class Products:
         def row_product(equation: str, x: jax.Array, w: jax.Array) -> jax.Array:
             return self._multiply(Row(*self.ring), [row], x, [_row_weight(equation, w)])[0]
 
-        answers: dict[int, Callable[..., jax.Array]] = {id(self.projections[row].einsum): row_product}
+        answers: dict[int, Callable[..., jax.Array]] = {
+            id(self.projections[row].einsum): row_product
+        }
         for x in {id(x): x for x in inputs}.values():
-            for name, y in self._columns(x, [n for n, own in zip(columns, inputs, strict=False) if own is x]):
+            for name, y in self._columns(
+                x, [n for n, own in zip(columns, inputs, strict=False) if own is x]
+            ):
                 answers[id(self.projections[name].einsum)] = lambda *_, y=y: y
 
         def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

@@ -33,10 +33,15 @@ def _within_capacity(wanted: jax.Array, experts: int, capacity: int) -> jax.Arra
 
 def _of(scores: jax.Array, experts: jax.Array) -> jax.Array:
     """A masked sum, whose gradient needs no scatter."""
-    return jnp.sum(jnp.where(experts[..., None] == jnp.arange(scores.shape[-1]), scores[..., None, :], 0), axis=-1)
+    return jnp.sum(
+        jnp.where(experts[..., None] == jnp.arange(scores.shape[-1]), scores[..., None, :], 0),
+        axis=-1,
+    )
 
 
-def praxis_top2(logits: jax.Array, paddings: jax.Array, *, capacity: int, capacity_factor: float) -> Routing:
+def praxis_top2(
+    logits: jax.Array, paddings: jax.Array, *, capacity: int, capacity_factor: float
+) -> Routing:
     """The choices, gates and loss of Praxis's `top2_gating_on_logits`, as its layer calls it."""
     _, tokens, experts = logits.shape
     if capacity_factor and capacity < (wanted_capacity := int(tokens * capacity_factor / experts)):
@@ -46,7 +51,9 @@ def praxis_top2(logits: jax.Array, paddings: jax.Array, *, capacity: int, capaci
     is_first = jax.nn.one_hot(first, experts)
     others = scores * (1 - is_first)
     second = jnp.where(paddings < 1, others.argmax(axis=-1), -1)
-    gates = jnp.concatenate([_of(scores, first[..., None]), _of(others, second[..., None])], axis=-1)
+    gates = jnp.concatenate(
+        [_of(scores, first[..., None]), _of(others, second[..., None])], axis=-1
+    )
     mean_scores = jnp.mean(scores * (1 - paddings)[..., None], axis=1)
     loss = jnp.mean(mean_scores * is_first.mean(axis=1)) * experts**2
     wanted = jnp.stack([first, second], axis=-1)
@@ -55,7 +62,13 @@ def praxis_top2(logits: jax.Array, paddings: jax.Array, *, capacity: int, capaci
 
 
 def top_k(
-    logits: jax.Array, paddings: jax.Array, *, k: int, score: str, normalize: bool, capacity_factor: float | None
+    logits: jax.Array,
+    paddings: jax.Array,
+    *,
+    k: int,
+    score: str,
+    normalize: bool,
+    capacity_factor: float | None,
 ) -> Routing:
     """The loss is Switch Transformer's, over all real tokens. It is 1 when the load is even."""
     _, tokens, experts = logits.shape
@@ -71,8 +84,14 @@ def top_k(
     if normalize:
         gates /= gates.sum(axis=-1, keepdims=True) + 1e-9
     shares = real * scores / (scores.sum(axis=-1, keepdims=True) + 1e-9)
-    loss = experts * jnp.sum(load(wanted, experts) * shares.sum(axis=(0, 1))) / jnp.maximum(real.sum(), 1)
-    capacity = tokens * k if capacity_factor is None else math.ceil(capacity_factor * tokens * k / experts)
+    loss = (
+        experts
+        * jnp.sum(load(wanted, experts) * shares.sum(axis=(0, 1)))
+        / jnp.maximum(real.sum(), 1)
+    )
+    capacity = (
+        tokens * k if capacity_factor is None else math.ceil(capacity_factor * tokens * k / experts)
+    )
     return Routing(wanted, _within_capacity(wanted, experts, capacity), gates, loss)
 
 

@@ -1,7 +1,7 @@
 """The transformer layer and the stack of them, which carry compact masks down to attention."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from flax import linen as nn
@@ -12,7 +12,7 @@ from praxis.layers import checkpoint_policy, transformers
 from te_praxis.layers import attention, fp8_state, masks, mlp, norms
 from te_praxis.layers.masks import CompactMask, Mask
 
-LayerTpl = pax_fiddle.Config[base_layer.BaseLayer]
+LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 
 
 class TransformerLayer(transformers.Transformer):
@@ -37,7 +37,15 @@ class TransformerLayer(transformers.Transformer):
         if self.use_cross_attention and type(self.cross_attention) not in attention.FUSED:
             cross_attention_mask = masks.as_dense(cross_attention_mask, inputs, cross_inputs)
         with fp8_state.taking_offers():
-            return super().__call__(inputs, paddings, attention_mask, cross_inputs, cross_attention_mask, segment_pos, segment_ids)
+            return super().__call__(
+                inputs,
+                paddings,
+                attention_mask,
+                cross_inputs,
+                cross_attention_mask,
+                segment_pos,
+                segment_ids,
+            )
 
 
 def _run_layer(
@@ -75,7 +83,9 @@ class StackedTransformer(transformers.StackedTransformer):
         if segment_mask is None and (self.packed_input or self.fold_padding_with_segment_mask):
             raise ValueError(f"{self.name} has packed or folded input, so it needs segment_mask.")
         if self.use_cross_attention and (cross_inputs is None or cross_paddings is None):
-            raise ValueError(f"{self.name} has cross-attention: pass cross_inputs and cross_paddings.")
+            raise ValueError(
+                f"{self.name} has cross-attention: pass cross_inputs and cross_paddings."
+            )
         if self.use_cross_attention and self.packed_input and cross_segment_mask is None:
             raise ValueError(f"{self.name} has packed input, so it needs cross_segment_mask.")
 
@@ -108,13 +118,17 @@ class StackedTransformer(transformers.StackedTransformer):
             return mask
         # Merged with any other mask, Praxis's padding mask hides padded queries' rows as well.
         padding, merged = masks.is_padding(paddings), segments is not None or mask.causal
-        return dataclasses.replace(mask, key_padding=padding, query_padding=padding if merged else None)
+        return dataclasses.replace(
+            mask, key_padding=padding, query_padding=padding if merged else None
+        )
 
     def _cross_mask(self, inputs: jax.Array, paddings: Any, segments: Mask | None) -> Mask:
         if segments is not None and not isinstance(segments, CompactMask):
             padding = transformers.attentions.convert_paddings_to_mask(paddings, inputs.dtype)
             return jax.numpy.minimum(padding, segments)
-        return dataclasses.replace(segments or CompactMask(), key_padding=masks.is_padding(paddings))
+        return dataclasses.replace(
+            segments or CompactMask(), key_padding=masks.is_padding(paddings)
+        )
 
 
 def takes_compact_masks(template: LayerTpl) -> bool:

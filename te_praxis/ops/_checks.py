@@ -43,7 +43,9 @@ def shaped(name: str, x: jax.Array, shape: Sequence[int], meaning: str) -> jax.A
 def broadcastable(name: str, x: jax.Array, shape: Sequence[int], meaning: str) -> jax.Array:
     """`x` with leading dimensions of 1 added, if it broadcasts to `shape`."""
     padded = (1,) * (len(shape) - x.ndim) + x.shape
-    if len(padded) != len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
+    if len(padded) != len(shape) or any(
+        a not in (1, b) for a, b in zip(padded, shape, strict=True)
+    ):
         raise ValueError(
             f"{name} must broadcast to {list(shape)} ({meaning}), but has shape {list(x.shape)}."
         )
@@ -88,7 +90,9 @@ def dense_mask(value: ArrayLike | None, shape: Sequence[int]) -> jax.Array | Non
     return jnp.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
 
 
-def number(name: str, value: float, *, at_least: float = -math.inf, below: float = math.inf) -> float:
+def number(
+    name: str, value: float, *, at_least: float = -math.inf, below: float = math.inf
+) -> float:
     """A finite Python or NumPy number: options are compiled in, and cannot be traced."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a Python number, but is {value!r}.")

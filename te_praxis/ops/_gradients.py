@@ -83,6 +83,10 @@ def partial_sums_bytes(call: Call, operands: Arrays) -> int:
     More parts give more threads work, and cost more traffic: 2^21 sums fill an H100.
     """
     shape = operands["x"].shape
-    groups, rows, width = math.prod(shape[: call.depth]), math.prod(shape[call.depth : -1]), shape[-1]
+    groups, rows, width = (
+        math.prod(shape[: call.depth]),
+        math.prod(shape[call.depth : -1]),
+        shape[-1],
+    )
     parts = max(1, min(rows // 8, 2**21 // (groups * width)))
     return groups * parts * 2 * width * 4

@@ -70,7 +70,8 @@ def named_gradients(operands: Arrays, results: Arrays, dy: jax.Array, activation
     """A backward kernel's results by operand, with row_scale's, which is rarely wanted."""
     found = _gradients.by_operand(results)
     if "row_scale" in operands:
-        unscaled = _forward(**{**operands, "row_scale": None}, activation=activation)
+        without_scale: dict[str, Any] = {**operands, "row_scale": None}
+        unscaled = _forward(**without_scale, activation=activation)
         found["row_scale"] = jnp.sum(_checks.widened(unscaled["y"]) * dy, axis=-1)
     return found
 

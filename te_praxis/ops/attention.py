@@ -64,7 +64,9 @@ def prepare(
         bias = _checks.broadcastable("bias", bias, shape, "batch, heads, queries, keys")
         operands["bias"] = jnp.broadcast_to(_checks.widened(bias), (*bias.shape[:2], queries, keys))
     if sinks is not None:
-        sinks = _checks.broadcastable("sinks", _checks.floating("sinks", sinks, "..."), [heads], "heads")
+        sinks = _checks.broadcastable(
+            "sinks", _checks.floating("sinks", sinks, "..."), [heads], "heads"
+        )
         operands["sinks"] = jnp.broadcast_to(_checks.widened(sinks), (batch, heads))
     if dropout_rate := _checks.number("dropout_rate", dropout_rate, at_least=0, below=1):
         if dropout_rng is None:

@@ -26,30 +26,49 @@ FORMATS = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 type Source = Callable[[jax.Array, DTypeLike], Arrays]
 
 
-def _then_cast(name: str, reference: Callable[..., Arrays], signature: str, **settings: Any) -> Kernel:
+def _then_cast(
+    name: str, reference: Callable[..., Arrays], signature: str, **settings: Any
+) -> Kernel:
     """A kernel that also casts those of its results that have the operand's rows."""
     operands, results = signature.split("->")
     cast = [result.split(":")[0].strip() for result in results.split(",") if "..." in result]
 
     def with_cast(scale: jax.Array, e5m2: bool, **arguments: Any) -> Arrays:
-        found = reference(**{n: _checks.widened(x) if isinstance(x, jax.Array) else x for n, x in arguments.items()})
+        found = reference(
+            **{
+                n: _checks.widened(x) if isinstance(x, jax.Array) else x
+                for n, x in arguments.items()
+            }
+        )
         values = {name: found[name] for name in cast if name in found}
         dtype = FORMATS[int(e5m2)]
         limit = float(jnp.finfo(dtype).max)
         amax = jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in values.values()]).max()
         return {
             **found,
-            **{name: jnp.clip(x * scale, -limit, limit).astype(dtype) for name, x in values.items()},
+            **{
+                name: jnp.clip(x * scale, -limit, limit).astype(dtype) for name, x in values.items()
+            },
             "amax": jnp.where(scale == 0, 0, amax).astype(jnp.float32),
-            "saturated": sum(jnp.sum(jnp.abs(x * scale) > limit, dtype=jnp.uint32) for x in values.values()),
+            "saturated": sum(
+                jnp.sum(jnp.abs(x * scale) > limit, dtype=jnp.uint32) for x in values.values()
+            ),
         }
 
-    return Kernel(name, with_cast, f"{operands}, scale: -> {results}, amax:, saturated:", maxima="amax", **settings)
+    return Kernel(
+        name,
+        with_cast,
+        f"{operands}, scale: -> {results}, amax:, saturated:",
+        maxima="amax",
+        **settings,
+    )
 
 
 CAST = _then_cast("cast", lambda x: {"y": x}, "x: ... -> y: ...")
 NORM = _then_cast("norm_cast", norm.FORWARD.reference, norm.FORWARD.signature.text, reduced="h")
-ACTIVATION = _then_cast("activation_cast", activation.FORWARD.reference, activation.FORWARD.signature.text)
+ACTIVATION = _then_cast(
+    "activation_cast", activation.FORWARD.reference, activation.FORWARD.signature.text
+)
 ACTIVATION_BACKWARD = _then_cast(
     "activation_backward_cast",
     activation.BACKWARD.reference,
@@ -58,7 +77,9 @@ ACTIVATION_BACKWARD = _then_cast(
 )
 
 
-def _run(kernel: Kernel, operands: Arrays, options: dict[str, Any], scale: jax.Array, dtype: DTypeLike) -> Arrays:
+def _run(
+    kernel: Kernel, operands: Arrays, options: dict[str, Any], scale: jax.Array, dtype: DTypeLike
+) -> Arrays:
     if jnp.dtype(dtype) not in FORMATS:
         raise ValueError(f"dtype must be float8_e4m3fn or float8_e5m2, but is {jnp.dtype(dtype)}.")
     operands = jax.lax.stop_gradient({**operands, "scale": scale})
@@ -71,7 +92,11 @@ def source(kernel: Kernel, operands: Arrays, **options: Any) -> Source:
 
 
 def cast_to_fp8(
-    x: ArrayLike, scale: ArrayLike = 1.0, dtype: DTypeLike = jnp.float8_e4m3fn, *, backend: str = "auto"
+    x: ArrayLike,
+    scale: ArrayLike = 1.0,
+    dtype: DTypeLike = jnp.float8_e4m3fn,
+    *,
+    backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """x * scale in FP8, saturated and rounded to nearest even, and max(abs(x)). No gradient passes.
 

@@ -27,7 +27,9 @@ def _is_label(z: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.arange(z.shape[1]) == labels[:, None]
 
 
-def _statistics(logits: jax.Array, labels: jax.Array, bias: jax.Array | None = None, *, logit_cap: float) -> Arrays:
+def _statistics(
+    logits: jax.Array, labels: jax.Array, bias: jax.Array | None = None, *, logit_cap: float
+) -> Arrays:
     """`RowStatistics` in native/cross_entropy/cross_entropy.h."""
     z = _capped(logits, bias, logit_cap)
     peak = lax.stop_gradient(z.max(axis=1))
@@ -37,7 +39,12 @@ def _statistics(logits: jax.Array, labels: jax.Array, bias: jax.Array | None = N
 
 
 def _gradient(
-    logits: jax.Array, labels: jax.Array, coefficients: jax.Array, bias: jax.Array | None = None, *, logit_cap: float
+    logits: jax.Array,
+    labels: jax.Array,
+    coefficients: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    logit_cap: float,
 ) -> Arrays:
     z = _capped(logits, bias, logit_cap)
     lse, probability, label, uniform = coefficients.T[..., None]
@@ -46,8 +53,15 @@ def _gradient(
 
 
 _INPUTS = "logits: t v, labels: t, bias: v"
-STATISTICS = Kernel("cross_entropy_statistics", _statistics, f"{_INPUTS} -> statistics: t f", whole="v f")
-GRADIENT = Kernel("cross_entropy_gradient", _gradient, f"{_INPUTS}, coefficients: t f -> dlogits: t v", whole="v f")
+STATISTICS = Kernel(
+    "cross_entropy_statistics", _statistics, f"{_INPUTS} -> statistics: t f", whole="v f"
+)
+GRADIENT = Kernel(
+    "cross_entropy_gradient",
+    _gradient,
+    f"{_INPUTS}, coefficients: t f -> dlogits: t v",
+    whole="v f",
+)
 
 
 class CrossEntropy(NamedTuple):
@@ -71,7 +85,9 @@ class _Head:
     axis: tuple[str, ...]
     backend: str
 
-    def _run(self, kernel: Kernel, theta: Arrays, labels: jax.Array, **operands: jax.Array) -> Arrays:
+    def _run(
+        self, kernel: Kernel, theta: Arrays, labels: jax.Array, **operands: jax.Array
+    ) -> Arrays:
         operands |= {"labels": labels - self._first_class(theta)}
         if "bias" in theta:
             operands["bias"] = theta["bias"]
@@ -84,10 +100,14 @@ class _Head:
 
     def _target_mass(self, labels: jax.Array) -> jax.Array:
         """A label that is no class has a one-hot row of zeros, as in Praxis."""
-        return self.off * self.classes + (self.on - self.off) * ((labels >= 0) & (labels < self.classes))
+        return self.off * self.classes + (self.on - self.off) * (
+            (labels >= 0) & (labels < self.classes)
+        )
 
     def _score(self, logits: jax.Array, theta: Arrays, labels: jax.Array) -> tuple[jax.Array, ...]:
-        peak, mass, picked, total, argmax = self._run(STATISTICS, theta, labels, logits=logits)["statistics"].T
+        peak, mass, picked, total, argmax = self._run(STATISTICS, theta, labels, logits=logits)[
+            "statistics"
+        ].T
         argmax = argmax.astype(jnp.int32) + self._first_class(theta)
         if self.axis:
             own, peak = peak, lax.pmax(lax.stop_gradient(peak), self.axis)
@@ -98,19 +118,44 @@ class _Head:
         return xent - (self.off * total if self.off else 0), lse, argmax
 
     def _pull_back(
-        self, sums: Arrays, x: jax.Array, logits: jax.Array, theta: Arrays, labels: jax.Array, lse: jax.Array, dxent: jax.Array, dlse: jax.Array
+        self,
+        sums: Arrays,
+        x: jax.Array,
+        logits: jax.Array,
+        theta: Arrays,
+        labels: jax.Array,
+        lse: jax.Array,
+        dxent: jax.Array,
+        dlse: jax.Array,
     ) -> tuple[Arrays, jax.Array]:
-        shares = [dxent * self._target_mass(labels) + dlse, dxent * (self.on - self.off), dxent * self.off]
+        shares = [
+            dxent * self._target_mass(labels) + dlse,
+            dxent * (self.on - self.off),
+            dxent * self.off,
+        ]
         coefficients = jnp.stack([lse, *shares], axis=1)
-        dlogits = self._run(GRADIENT, theta, labels, logits=logits, coefficients=coefficients)["dlogits"]
-        more = {"weight": jnp.matmul(x.T, dlogits, preferred_element_type=lse.dtype), "bias": dlogits.sum(axis=0, dtype=lse.dtype)}
-        return {name: total + more[name] for name, total in sums.items()}, dlogits @ theta["weight"].T
+        dlogits = self._run(GRADIENT, theta, labels, logits=logits, coefficients=coefficients)[
+            "dlogits"
+        ]
+        more = {
+            "weight": jnp.matmul(x.T, dlogits, preferred_element_type=lse.dtype),
+            "bias": dlogits.sum(axis=0, dtype=lse.dtype),
+        }
+        return {name: total + more[name] for name, total in sums.items()}, dlogits @ theta[
+            "weight"
+        ].T
 
-    def _results(self, weights: jax.Array, xent: jax.Array, lse: jax.Array, argmax: jax.Array) -> CrossEntropy:
+    def _results(
+        self, weights: jax.Array, xent: jax.Array, lse: jax.Array, argmax: jax.Array
+    ) -> CrossEntropy:
         return CrossEntropy(jnp.sum(weights * (xent + self.z_loss * lse**2)), xent, lse, argmax)
 
-    def values(self, x: jax.Array, theta: Arrays, labels: jax.Array, weights: jax.Array) -> CrossEntropy:
-        scores = lax.map(lambda chunk: self._score(chunk[0] @ theta["weight"], theta, chunk[1]), (x, labels))
+    def values(
+        self, x: jax.Array, theta: Arrays, labels: jax.Array, weights: jax.Array
+    ) -> CrossEntropy:
+        scores = lax.map(
+            lambda chunk: self._score(chunk[0] @ theta["weight"], theta, chunk[1]), (x, labels)
+        )
         return self._results(weights, *scores)
 
     def forward(self, *arguments: Any) -> tuple[CrossEntropy, Any]:
@@ -121,7 +166,9 @@ class _Head:
             x, labels, weights = chunk
             logits = x @ theta["weight"]
             _, lse, _ = scores = self._score(logits, theta, labels)
-            sums, dx = self._pull_back(sums, x, logits, theta, labels, lse, weights, 2 * self.z_loss * weights * lse)
+            sums, dx = self._pull_back(
+                sums, x, logits, theta, labels, lse, weights, 2 * self.z_loss * weights * lse
+            )
             return sums, (dx, scores)
 
         dtheta, (dx, scores) = lax.scan(step, _zeros(theta), (x, labels, weights))
@@ -130,19 +177,24 @@ class _Head:
     def backward(self, saved: Any, cotangents: CrossEntropy) -> tuple[Any, ...]:
         x, theta, labels, (xent, lse, _), unit = saved
         dloss, dxent, dlse = (
-            jnp.zeros_like(lse, shape=c.shape) if isinstance(c, SymbolicZero) else c for c in cotangents[:3]
+            jnp.zeros_like(lse, shape=c.shape) if isinstance(c, SymbolicZero) else c
+            for c in cotangents[:3]
         )
         found = jax.tree.map(lambda gradient: (dloss * gradient).astype(gradient.dtype), unit)
 
         def with_another_pass(found: Any) -> Any:
             def step(sums: Arrays, chunk: tuple[jax.Array, ...]) -> tuple[Arrays, jax.Array]:
-                return self._pull_back(sums, chunk[0], chunk[0] @ theta["weight"], theta, *chunk[1:])
+                return self._pull_back(
+                    sums, chunk[0], chunk[0] @ theta["weight"], theta, *chunk[1:]
+                )
 
             dtheta, dx = lax.scan(step, found[0], (x, labels, lse, dxent, dlse))
             return dtheta, found[1] + dx
 
         if not all(isinstance(c, SymbolicZero) for c in cotangents[1:3]):
-            found = lax.cond((dxent != 0).any() | (dlse != 0).any(), with_another_pass, lambda f: f, found)
+            found = lax.cond(
+                (dxent != 0).any() | (dlse != 0).any(), with_another_pass, lambda f: f, found
+            )
         dtheta = {name: gradient.astype(theta[name].dtype) for name, gradient in found[0].items()}
         return found[1], dtheta, None, dloss * (xent + self.z_loss * lse**2)
 
@@ -151,15 +203,24 @@ def _zeros(theta: Arrays) -> Arrays:
     return {name: jnp.zeros_like(_checks.widened(x)) for name, x in theta.items()}
 
 
-def _in_chunks(head: _Head, most: int, x: jax.Array, theta: Arrays, labels: jax.Array, token_weights: jax.Array) -> CrossEntropy:
+def _in_chunks(
+    head: _Head, most: int, x: jax.Array, theta: Arrays, labels: jax.Array, token_weights: jax.Array
+) -> CrossEntropy:
     shape, chunks = labels.shape, max(1, -(-labels.size // most))
 
     def in_chunks(array: jax.Array) -> jax.Array:
         rest = array.shape[len(shape) :]
         padding = [(0, -labels.size % chunks), *[(0, 0)] * len(rest)]
-        return jnp.pad(array.reshape(labels.size, *rest), padding).reshape(chunks, -(-labels.size // chunks), *rest)
+        return jnp.pad(array.reshape(labels.size, *rest), padding).reshape(
+            chunks, -(-labels.size // chunks), *rest
+        )
 
-    arguments = (in_chunks(x), theta, in_chunks(labels), in_chunks(jnp.broadcast_to(token_weights, shape)))
+    arguments = (
+        in_chunks(x),
+        theta,
+        in_chunks(labels),
+        in_chunks(jnp.broadcast_to(token_weights, shape)),
+    )
     if head.backend == "reference":
         results = head.values(*arguments)
     else:
@@ -167,8 +228,13 @@ def _in_chunks(head: _Head, most: int, x: jax.Array, theta: Arrays, labels: jax.
         function.defvjp(head.forward, head.backward, symbolic_zeros=True)
         # Every device of the vocabulary's axes has the same labels, and gets the same results.
         everywhere = kernels.varying_axes(arguments) | set(head.axis)
-        results = function(*kernels.varying_over(arguments[:2], everywhere), *kernels.varying_over(arguments[2:], everywhere - set(head.axis)))
-    return CrossEntropy(results.loss, *(r.ravel()[: labels.size].reshape(shape) for r in results[1:]))
+        results = function(
+            *kernels.varying_over(arguments[:2], everywhere),
+            *kernels.varying_over(arguments[2:], everywhere - set(head.axis)),
+        )
+    return CrossEntropy(
+        results.loss, *(r.ravel()[: labels.size].reshape(shape) for r in results[1:])
+    )
 
 
 def linear_cross_entropy(
@@ -205,9 +271,18 @@ def linear_cross_entropy(
     _checks.shaped("weight", weight, (x.shape[-1], weight.shape[1]), "x's features, classes")
     _checks.same_dtype("weight", weight, "x", x)
     shape = x.shape[:-1]
-    labels = _checks.shaped("labels", _checks.integers("labels", labels), shape, "one for each token")
-    token_weights = _checks.broadcastable("token_weights", jnp.asarray(token_weights, _checks.widened(x).dtype), shape, "one for each token")
-    theta = {"weight": weight} | ({} if bias is None else {"bias": _checks.weights("bias", bias, weight.shape[1])})
+    labels = _checks.shaped(
+        "labels", _checks.integers("labels", labels), shape, "one for each token"
+    )
+    token_weights = _checks.broadcastable(
+        "token_weights",
+        jnp.asarray(token_weights, _checks.widened(x).dtype),
+        shape,
+        "one for each token",
+    )
+    theta = {"weight": weight} | (
+        {} if bias is None else {"bias": _checks.weights("bias", bias, weight.shape[1])}
+    )
     axis = (vocab_axis_name,) if isinstance(vocab_axis_name, str) else tuple(vocab_axis_name)
     classes = weight.shape[1] * (lax.axis_size(axis) if axis else 1)
     smoothing = _checks.number("label_smoothing", label_smoothing, at_least=0, below=1)
@@ -221,10 +296,14 @@ def linear_cross_entropy(
         backend,
     )
 
-    most = max(x.shape[-1], _MIN_CHUNK) if chunk is None else int(_checks.number("chunk", chunk, at_least=1))
+    most = (
+        max(x.shape[-1], _MIN_CHUNK)
+        if chunk is None
+        else int(_checks.number("chunk", chunk, at_least=1))
+    )
 
     def specs(of_x: jax.P) -> CrossEntropy:
-        return CrossEntropy(jax.P(), *[jax.P(*of_x[: len(shape)])] * 3)
+        return CrossEntropy._make([jax.P(), *[jax.P(*of_x[: len(shape)])] * 3])
 
     arguments = (x, theta, labels, token_weights)
     return kernels.with_automatic_axes(functools.partial(_in_chunks, head, most), arguments, specs)

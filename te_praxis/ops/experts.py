@@ -20,7 +20,9 @@ def _chosen(x: jax.Array, index: jax.Array) -> jax.Array:
 
 def _rows(x: jax.Array, index: jax.Array, weights: jax.Array | None = None) -> Arrays:
     rows = _chosen(x, index)
-    return {"y": (rows if weights is None else rows * weights[..., None]).sum(axis=1).astype(x.dtype)}
+    return {
+        "y": (rows if weights is None else rows * weights[..., None]).sum(axis=1).astype(x.dtype)
+    }
 
 
 def _dots(x: jax.Array, index: jax.Array, other: jax.Array) -> Arrays:
@@ -36,7 +38,11 @@ def owners(slots: jax.Array, rows: int) -> jax.Array:
 
     def invert(slots: jax.Array) -> jax.Array:
         places = jnp.arange(slots.size, dtype=jnp.int32)
-        return jnp.full(rows, -1, jnp.int32).at[slots.ravel()].set(places, mode="drop", wrap_negative_indices=False)
+        return (
+            jnp.full(rows, -1, jnp.int32)
+            .at[slots.ravel()]
+            .set(places, mode="drop", wrap_negative_indices=False)
+        )
 
     return kernels.with_automatic_axes(invert, (slots,), lambda _: jax.P())
 
@@ -65,18 +71,35 @@ def dispatch(x: ArrayLike, slots: ArrayLike, *, backend: str = "auto") -> jax.Ar
         return {"x": GATHER({"x": dy, "index": operands["slots"]}, backend=backend)["y"]}
 
     index = owners(slots, slots.size)[:, None] // slots.shape[1]
-    return _gradients.apply(GATHER, "y", {"x": x, "index": index}, gradients, also={"slots": slots}, backend=backend)
+    return _gradients.apply(
+        GATHER, "y", {"x": x, "index": index}, gradients, also={"slots": slots}, backend=backend
+    )
 
 
-def combine(rows: ArrayLike, slots: ArrayLike, gates: ArrayLike, *, backend: str = "auto") -> jax.Array:
+def combine(
+    rows: ArrayLike, slots: ArrayLike, gates: ArrayLike, *, backend: str = "auto"
+) -> jax.Array:
     """For each token t, the sum over k of gates[t, k] * rows[slots[t, k]]. See `dispatch`."""
     rows, slots = _checks.floating("rows", rows, "rows features"), _slots(slots)
-    gates = _checks.shaped("gates", _checks.floating("gates", gates, "..."), slots.shape, "the shape of slots")
+    gates = _checks.shaped(
+        "gates", _checks.floating("gates", gates, "..."), slots.shape, "the shape of slots"
+    )
 
     def gradients(operands: Arrays, _: Arrays, dy: jax.Array) -> Arrays:
         owner = owners(operands["index"], len(operands["x"]))[:, None]
-        back = {"x": dy, "index": owner // slots.shape[1], "weights": kernels.with_automatic_axes(lambda gates, owner: gates.ravel()[owner], (operands["weights"], owner), lambda _: jax.P())}
-        return {"x": GATHER(back, backend=backend)["y"], "weights": DOTS({**operands, "other": dy}, backend=backend)["dots"]}
+        back = {
+            "x": dy,
+            "index": owner // slots.shape[1],
+            "weights": kernels.with_automatic_axes(
+                lambda gates, owner: gates.ravel()[owner],
+                (operands["weights"], owner),
+                lambda _: jax.P(),
+            ),
+        }
+        return {
+            "x": GATHER(back, backend=backend)["y"],
+            "weights": DOTS({**operands, "other": dy}, backend=backend)["dots"],
+        }
 
     operands = {"x": rows, "index": slots, "weights": _checks.widened(gates)}
     return _gradients.apply(GATHER, "y", operands, gradients, backend=backend)
@@ -91,19 +114,29 @@ def _by_expert(x: jax.Array, sizes: jax.Array) -> jax.Array:
 
 def _grouped(equation: str, x: jax.Array, w: jax.Array, sizes: jax.Array) -> Arrays:
     """Every expert for every row, which is also what `lax.ragged_dot` costs on a CPU."""
-    y = jnp.einsum(equation, _by_expert(x, sizes), w, preferred_element_type=_checks.widened(x).dtype)
+    y = jnp.einsum(
+        equation, _by_expert(x, sizes), w, preferred_element_type=_checks.widened(x).dtype
+    )
     return {"y": y.astype(x.dtype)}
 
 
 def _cuda_refusal(_: Call, operands: Arrays) -> str | None:
     if operands["x"].dtype == jnp.float32:
-        return "its grouped product runs on tensor cores, in bfloat16 or float16, and this is float32"
+        return (
+            "its grouped product runs on tensor cores, in bfloat16 or float16, and this is float32"
+        )
     return None
 
 
 def _grouped_kernel(name: str, w: str, y: str) -> Kernel:
     signature = f"x: r i, w: {' '.join(w)}, sizes: e -> y: {' '.join(y)}"
-    return Kernel(name, functools.partial(_grouped, f"eri,{w}->{y}"), signature, whole="r e", cuda_refusal=_cuda_refusal)
+    return Kernel(
+        name,
+        functools.partial(_grouped, f"eri,{w}->{y}"),
+        signature,
+        whole="r e",
+        cuda_refusal=_cuda_refusal,
+    )
 
 
 PRODUCT = _grouped_kernel("grouped_product", "eio", "ro")
@@ -118,7 +151,9 @@ def product_gradients(operands: Arrays, dy: jax.Array, backend: str) -> Arrays:
     }
 
 
-def grouped_matmul(x: ArrayLike, weights: ArrayLike, sizes: ArrayLike, *, backend: str = "auto") -> jax.Array:
+def grouped_matmul(
+    x: ArrayLike, weights: ArrayLike, sizes: ArrayLike, *, backend: str = "auto"
+) -> jax.Array:
     """Multiplies the first sizes[0] rows by weights[0], the next sizes[1] by weights[1], and so on.
 
     `x` is [rows, in] and `weights` is [experts, in, out]. Rows that are left over give zeros.
@@ -127,9 +162,13 @@ def grouped_matmul(x: ArrayLike, weights: ArrayLike, sizes: ArrayLike, *, backen
     w = _checks.floating("weights", weights, "experts in out")
     _checks.shaped("weights", w, (len(w), x.shape[1], w.shape[2]), "experts, x's features, out")
     _checks.same_dtype("weights", w, "x", x)
-    sizes = _checks.shaped("sizes", _checks.integers("sizes", sizes), [len(w)], "one for each expert")
+    sizes = _checks.shaped(
+        "sizes", _checks.integers("sizes", sizes), [len(w)], "one for each expert"
+    )
 
     def gradients(operands: Arrays, _: Any, dy: jax.Array) -> Arrays:
         return product_gradients(operands, dy, backend)
 
-    return _gradients.apply(PRODUCT, "y", {"x": x, "w": w, "sizes": sizes}, gradients, backend=backend)
+    return _gradients.apply(
+        PRODUCT, "y", {"x": x, "w": w, "sizes": sizes}, gradients, backend=backend
+    )

@@ -52,7 +52,10 @@ def _cases() -> dict[str, Case]:
         "gated_activation": (partial(ops.gated_activation, activation="silu"), [rows, rows]),
         "rope": (ops.rope, qkv(64)[:1]),
         "softmax": (partial(ops.softmax, causal=True, scale=0.5), [(2, 2, 70, 70)]),
-        "attention, causal": (partial(ops.attention, visibility=ops.Visibility(causal=True)), qkv(128)),
+        "attention, causal": (
+            partial(ops.attention, visibility=ops.Visibility(causal=True)),
+            qkv(128),
+        ),
         **{f"attention, packed, head {dim}": (capped, qkv(dim)) for dim in (64, 128, 256)},
         "attention, bias and dropout": (with_everything, [*qkv(64), (4, tokens, tokens), (4,)]),
     }
@@ -68,7 +71,9 @@ def _check(name: str, case: Case, dtype: str, backend: str) -> Outcome:
     function, shapes = case
     rng = np.random.default_rng(0)
     xs = [rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes]
-    ours, reference = (functools.partial(_value_and_gradients, function, b) for b in (backend, "reference"))
+    ours, reference = (
+        functools.partial(_value_and_gradients, function, b) for b in (backend, "reference")
+    )
     choices = kernels.choices(ours, *xs)
     backends = " and ".join(sorted({choice.backend for choice in choices}))
     reasons = {f"{b}: {why}" for choice in choices for b, why in choice.passed_over.items()}
@@ -78,11 +83,16 @@ def _check(name: str, case: Case, dtype: str, backend: str) -> Outcome:
         return Outcome(name, dtype, backends, np.nan, str(failure))
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(reference)(*(x.astype(np.float32) for x in xs)))
-    errors = [np.abs(np.float32(a) - e).max() / np.abs(e).max() for a, e in zip(found, expected, strict=True)]
+    errors = [
+        np.abs(np.float32(a) - e).max() / np.abs(e).max()
+        for a, e in zip(found, expected, strict=True)
+    ]
     return Outcome(name, dtype, backends, float(np.max(errors)), "; ".join(sorted(reasons)))
 
 
-def outcomes(dtypes: tuple[str, ...] = tuple(_TOLERANCE), backend: str = "auto") -> Iterator[Outcome]:
+def outcomes(
+    dtypes: tuple[str, ...] = tuple(_TOLERANCE), backend: str = "auto"
+) -> Iterator[Outcome]:
     with jax.default_device(jax.local_devices()[0]):
         for name, case in _cases().items():
             for dtype in dtypes:

@@ -29,7 +29,9 @@ def _forward(
         logits = jnp.where(mask, logits, -jnp.inf)
     if last_column is not None:
         first = jax.lax.axis_index(axis_name) * x.shape[-1] if axis_name else 0
-        logits = jnp.where(first + jnp.arange(x.shape[-1]) <= last_column[:, None], logits, -jnp.inf)
+        logits = jnp.where(
+            first + jnp.arange(x.shape[-1]) <= last_column[:, None], logits, -jnp.inf
+        )
     peak = jnp.max(jax.lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
     if axis_name:
         peak = jax.lax.pmax(peak, axis_name)

@@ -71,7 +71,9 @@ class _Attention:
         if not self.ring:
             found = gradients(self._with_all_keys(operands))
             for name in "kv":
-                found[name] = lax.psum_scatter(found[name], self.axis, scatter_dimension=1, tiled=True)
+                found[name] = lax.psum_scatter(
+                    found[name], self.axis, scatter_dimension=1, tiled=True
+                )
         else:
             # The sums for dk and dv follow their keys round the ring, and end where they began.
             found, others = gradients(operands), dict(operands)

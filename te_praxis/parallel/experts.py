@@ -31,8 +31,14 @@ def _plan(counts: jax.Array, me: jax.Array) -> tuple[_Side, _Side]:
     """From [sender, receiver, expert] counts. Rows arrive sorted by expert, then by sender."""
     peers = len(counts)
     sent = _starts(counts.reshape(peers, -1)).reshape(counts.shape)
-    received = _starts(counts.transpose(1, 2, 0).reshape(peers, -1)).reshape(peers, -1, peers).transpose(2, 0, 1)
-    return _Side(sent[me], counts[me], received[me]), _Side(received[:, me], counts[:, me], sent[:, me])
+    received = (
+        _starts(counts.transpose(1, 2, 0).reshape(peers, -1))
+        .reshape(peers, -1, peers)
+        .transpose(2, 0, 1)
+    )
+    return _Side(sent[me], counts[me], received[me]), _Side(
+        received[:, me], counts[:, me], sent[:, me]
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +65,13 @@ class _Exchange:
 
     def _padded(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
         def gather(x: jax.Array, index: jax.Array) -> jax.Array:
-            return expert_ops.GATHER({"x": x, "index": index.reshape(-1, 1)}, backend=self.backend)["y"]
+            return expert_ops.GATHER({"x": x, "index": index.reshape(-1, 1)}, backend=self.backend)[
+                "y"
+            ]
 
-        arrived = lax.all_to_all(gather(x, self._rows_in_order(source)), self.axis, 0, 0, tiled=True)
+        arrived = lax.all_to_all(
+            gather(x, self._rows_in_order(source)), self.axis, 0, 0, tiled=True
+        )
         return gather(arrived, expert_ops.owners(self._rows_in_order(target), rows))
 
     def _send(self, rows: int, x: jax.Array, source: _Side, target: _Side) -> jax.Array:
@@ -113,7 +123,9 @@ def apply_experts(
 
     peers = lax.axis_size(axis_name)
     if num_experts % peers:
-        raise ValueError(f"num_experts is {num_experts}, which does not divide over {peers} devices.")
+        raise ValueError(
+            f"num_experts is {num_experts}, which does not divide over {peers} devices."
+        )
     capacity = tokens * min(k, num_experts // peers)
     if buffer_factor is not None:
         capacity = min(capacity, math.ceil(buffer_factor * tokens * k / peers))

@@ -31,6 +31,9 @@ class Product(Protocol):
 
 
 def _dot(a: Operand, b: Operand, axes: Any) -> jax.Array:
+    if isinstance(a, Scaled):
+        # XLA would join products that share an operand, and then not see that they are in FP8.
+        a, b = lax.optimization_barrier((a, b))
     return jnp.tensordot(unscaled(a), unscaled(b), axes).astype(a.dtype)
 
 
@@ -45,7 +48,9 @@ def _moved(w: Operand, source: int, destination: int) -> Operand:
 def _placed(whole: Any, part: Operand, start: jax.Array, tokens: int) -> Any:
     """`whole` with a block of its tokens filled in. At first it is None."""
     if whole is None:
-        whole = rearranged(lambda x: jnp.zeros_like(x, shape=(x.shape[0], tokens, *x.shape[2:])), part)
+        whole = rearranged(
+            lambda x: jnp.zeros_like(x, shape=(x.shape[0], tokens, *x.shape[2:])), part
+        )
     data = part.data if isinstance(part, Scaled) else part
     return rearranged(lambda x: lax.dynamic_update_slice_in_dim(x, data, start, axis=1), whole)
 
@@ -62,12 +67,12 @@ class Layout:
     Attributes:
       axis: split tokens between pairs of products, and features inside a pair.
       context: split tokens throughout.
-      batch: split examples. Only the products without overlap need to know them.
+      batch: split examples; None if unknown. With overlap only a pipeline needs them.
     """
 
     axis: tuple[str, ...] = ()
     context: tuple[str, ...] = ()
-    batch: tuple[str, ...] = ()
+    batch: tuple[str, ...] | None = None
     overlap: bool = False
     mesh: AnyMesh | None = None
 
@@ -79,9 +84,13 @@ class Layout:
         return (lax.axis_index(self.axis) - hop) % self._size() * size
 
     def _gathered(self, x: Operand, ws: _Operands) -> tuple[Operand, _Arrays]:
-        """Every device's tokens of x [batch, tokens, in], and their products with each [in, ...]."""
+        """Every device's tokens of x [batch, tokens, in], and their product with each weight."""
         if not (self.axis and self.overlap):
-            whole = rearranged(lambda x: lax.all_gather(x, self.axis, axis=1, tiled=True), x) if self.axis else x
+            whole = (
+                rearranged(lambda x: lax.all_gather(x, self.axis, axis=1, tiled=True), x)
+                if self.axis
+                else x
+            )
             return whole, tuple(_dot(whole, w, 1) for w in ws)
         count, size = self._size(), x.shape[1]
         wholes: list[Any] = [None] * (1 + len(ws))
@@ -91,7 +100,10 @@ class Layout:
                 # Without the barrier XLA merges the products, which share a weight, into one that
                 # waits for every block.
                 products, x = lax.optimization_barrier((products, self._passed_on(x)))
-            wholes = [_placed(whole, part, self._start(hop, size), count * size) for whole, part in zip(wholes, [block, *products], strict=True)]
+            wholes = [
+                _placed(whole, part, self._start(hop, size), count * size)
+                for whole, part in zip(wholes, [block, *products], strict=True)
+            ]
         return wholes[0], tuple(wholes[1:])
 
     def _scattered(self, xs: _Operands, ws: _Operands, other: Any = None) -> tuple[jax.Array, Any]:
@@ -101,10 +113,16 @@ class Layout:
         """
 
         def product(xs: _Operands) -> jax.Array:
-            return functools.reduce(jnp.add, (_dot(x, w, x.ndim - 2) for x, w in zip(xs, ws, strict=True)))
+            return functools.reduce(
+                jnp.add, (_dot(x, w, x.ndim - 2) for x, w in zip(xs, ws, strict=True))
+            )
 
         if not (self.axis and self.overlap):
-            y = lax.psum_scatter(product(xs), self.axis, scatter_dimension=1, tiled=True) if self.axis else product(xs)
+            y = (
+                lax.psum_scatter(product(xs), self.axis, scatter_dimension=1, tiled=True)
+                if self.axis
+                else product(xs)
+            )
             return y, None if other is None else self._gathered(other, ())[0]
         count = self._size()
         size, total, whole = xs[0].shape[1] // count, None, None
@@ -115,15 +133,30 @@ class Layout:
             # Passing xs through makes each product wait for the last, so XLA cannot merge them.
             part, arrived, other, xs = lax.optimization_barrier((part, arrived, other, xs))
             total = part if arrived is None else part + arrived
-            whole = None if other is None else _placed(whole, other, self._start(hop, size), count * size)
+            whole = (
+                None
+                if other is None
+                else _placed(whole, other, self._start(hop, size), count * size)
+            )
         assert total is not None
         return total, whole
 
     def _manual_batch(self) -> tuple[str, ...]:
-        return () if self.overlap else self.batch
+        if self.overlap or not self.mesh:
+            return ()
+        return tuple(axis for axis in self.batch or () if self.mesh.shape[axis] > 1)
+
+    def _manual_axes(self) -> set[str]:
+        """Empty means all: round an all-gather or a reduce-scatter, XLA gathers automatic axes."""
+        if not (self.overlap and self.mesh):
+            return set()
+        # A pipeline maps its stages over a mesh axis, which JAX then requires to be manual.
+        others = () if self.batch is None else set(self.mesh.axis_names) - set(self.batch)
+        return {*self.axis, *self.context, *others}
 
     def _whole_gradient(self, dw: jax.Array) -> jax.Array:
-        return lax.psum(dw, (*self._manual_batch(), *self.context))
+        axes = (*self._manual_batch(), *self.context)
+        return lax.psum(dw, axes) if axes else dw
 
     def _size(self) -> int:
         return meshes.size(self.mesh, self.axis) if self.mesh else 1
@@ -141,18 +174,28 @@ class Layout:
 
         if self.axis:
             specs = tuple(
-                jax.tree.map(functools.partial(with_unit, spec=spec), tree, is_leaf=lambda x: isinstance(x, Scaled))
+                jax.tree.map(
+                    functools.partial(with_unit, spec=spec),
+                    tree,
+                    is_leaf=lambda x: isinstance(x, Scaled),
+                )
                 for tree, spec in arguments
             )
-            # Around an all-gather or a reduce-scatter, XLA would gather the automatic axes too.
-            manual = {*self.axis, *self.context} if self.overlap else set()
-            function = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=results, axis_names=manual)
+            function = jax.shard_map(
+                function,
+                mesh=self.mesh,
+                in_specs=specs,
+                out_specs=results,
+                axis_names=self._manual_axes(),
+            )
         return function(*(tree for tree, _ in arguments))
 
     def _check(self, what: str, features: int, tokens: int) -> None:
         if self.mesh:
             meshes.check_divides(what, features, self.mesh, self.axis)
-            meshes.check_divides("The sequence length", tokens, self.mesh, (*self.context, *self.axis))
+            meshes.check_divides(
+                "The sequence length", tokens, self.mesh, (*self.context, *self.axis)
+            )
 
 
 @jax.tree_util.register_static
@@ -166,11 +209,15 @@ class Column(Layout):
         def local(x: Operand, ws: _Operands) -> _Arrays:
             return self._gathered(x, ws)[1]
 
-        return self._manual(local, self._inside(), (x, self._between()), (ws, P(None, self.axis or None)))
+        return self._manual(
+            local, self._inside(), (x, self._between()), (ws, P(None, self.axis or None))
+        )
 
     def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
         def local(x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
-            dx, whole = self._scattered(dys, [_moved(w, 0, -1) for w in ws], x)  # x was not kept whole
+            dx, whole = self._scattered(
+                dys, [_moved(w, 0, -1) for w in ws], x
+            )  # x was not kept whole
             return dx, tuple(self._whole_gradient(_over_tokens(whole, dy)) for dy in dys)
 
         specs = self._between(), P(None, self.axis or None)
@@ -183,7 +230,14 @@ class Row(Layout):
 
     def forward(self, x: Operand, ws: _Operands) -> _Arrays:
         self._check("The number of heads or hidden features", x.shape[2], x.shape[1])
-        return (self._manual(lambda xs, ws: self._scattered(xs, ws)[0], self._between(), ([x], self._inside()), (ws, P(self.axis or None))),)
+        return (
+            self._manual(
+                lambda xs, ws: self._scattered(xs, ws)[0],
+                self._between(),
+                ([x], self._inside()),
+                (ws, P(self.axis or None)),
+            ),
+        )
 
     def backward(self, x: Operand, ws: _Operands, dys: _Operands) -> tuple[jax.Array, _Arrays]:
         def local(x: Operand, w: Operand, dy: Operand) -> tuple[jax.Array, _Arrays]:
@@ -191,7 +245,9 @@ class Row(Layout):
             return dx, (self._whole_gradient(_over_tokens(x, whole)),)
 
         specs = self._inside(), P(self.axis or None)
-        return self._manual(local, specs, (x, specs[0]), (ws[0], specs[1]), (dys[0], self._between()))
+        return self._manual(
+            local, specs, (x, specs[0]), (ws[0], specs[1]), (dys[0], self._between())
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -243,7 +299,9 @@ def all_gather_matmul[Weights](
                 "x and a weight must be [batch, tokens, in] and [in, out, ...], "
                 f"but are {list(x.shape)} and {list(w.shape)}."
             )
-    product = Column(*map(meshes.names, (axis_name, context_axis_name, batch_axis_name)), overlap, meshes.resolve(mesh))
+    axis, context = meshes.names(axis_name), meshes.names(context_axis_name)
+    batch = None if batch_axis_name is None else meshes.names(batch_axis_name)
+    product = Column(axis, context, batch, overlap, meshes.resolve(mesh))
     return jax.tree.unflatten(structure, multiply(product, x, ws))
 
 
@@ -271,5 +329,7 @@ def matmul_reduce_scatter(
             "x and weight must be [batch, tokens, in, ...] and [in, ..., out], "
             f"but are {list(x.shape)} and {list(weight.shape)}."
         )
-    product = Row(*map(meshes.names, (axis_name, context_axis_name, batch_axis_name)), overlap, meshes.resolve(mesh))
+    axis, context = meshes.names(axis_name), meshes.names(context_axis_name)
+    batch = None if batch_axis_name is None else meshes.names(batch_axis_name)
+    product = Row(axis, context, batch, overlap, meshes.resolve(mesh))
     return multiply(product, x, [weight])[0]

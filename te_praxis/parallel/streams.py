@@ -11,7 +11,9 @@ import jax
 
 def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     compute_on = importlib.import_module("jax.experimental.compute_on").compute_on
-    return compute_on(function, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device)
+    return compute_on(
+        function, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
+    )
 
 
 @functools.cache

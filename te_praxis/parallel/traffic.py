@@ -8,7 +8,9 @@ from collections.abc import Iterator
 _KINDS = "all-gather|all-reduce|all-to-all|collective-permute|ragged-all-to-all|reduce-scatter"
 _INSTRUCTION = re.compile(rf" = (.*?) ({_KINDS})(-start|-done)?\(")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_CALLED = re.compile(r"\b(?:body|calls|to_apply|true_computation|false_computation)=%([\w.-]+)|branch_computations=\{(.*?)\}")
+_CALLED = re.compile(
+    r"\b(?:body|calls|to_apply|true_computation|false_computation)=%([\w.-]+)|branch_computations=\{(.*?)\}"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,7 @@ def computations(hlo: str) -> dict[str, list[str]]:
 
 
 def collectives(hlo: str) -> list[Collective]:
-    """`hlo` is `compiled.as_text()`. Loops of unknown length count once, and so does each branch."""
+    """`hlo` is `compiled.as_text()`. Loops of unknown length and branches count once."""
     bodies = computations(hlo)
 
     def visit(name: str, count: int) -> Iterator[Collective]:
@@ -37,7 +39,9 @@ def collectives(hlo: str) -> list[Collective]:
                 if match[3] != "-start":
                     for bits, dims in _ARRAY.findall(match[1]):
                         shape = tuple(map(int, filter(None, dims.split(","))))
-                        yield Collective(match[2], shape, math.prod(shape) * int(bits or 8) // 8, count)
+                        yield Collective(
+                            match[2], shape, math.prod(shape) * int(bits or 8) // 8, count
+                        )
                 continue
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
             for one, branches in _CALLED.findall(line):
@@ -50,5 +54,7 @@ def collectives(hlo: str) -> list[Collective]:
 def bytes_by_kind(hlo: str) -> dict[str, int]:
     totals: dict[str, int] = {}
     for collective in collectives(hlo):
-        totals[collective.kind] = totals.get(collective.kind, 0) + collective.bytes * collective.count
+        totals[collective.kind] = (
+            totals.get(collective.kind, 0) + collective.bytes * collective.count
+        )
     return totals

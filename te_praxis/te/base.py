@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from flax.core import Scope
 from praxis import base_layer, pax_fiddle
-from praxis.layers import flax_adapter
 from praxis.base_layer import WeightInit
+from praxis.layers import flax_adapter
 
 from te_praxis.parallel import mesh as meshes
 from te_praxis.te import resources
@@ -38,13 +38,19 @@ class TransformerEngineBaseLayer(base_layer.BaseLayer):
         """A Flax initializer that draws as Praxis does."""
 
         def init(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-            return base_layer.init_var(base_layer.WeightHParams(shape, initializer, dtype), key, name)
+            return base_layer.init_var(
+                base_layer.WeightHParams(shape, initializer, dtype), key, name
+            )
 
         return init
 
     def create_layer(self, name: str, flax_module_cls: Callable[[], Any]) -> None:
         """Makes a Flax module a child, with this layer's mesh and rules."""
-        adapter = pax_fiddle.Config(flax_adapter.FlaxModuleAdapter, module_factory_method=flax_module_cls, logical_axes_rules=self.logical_axes_rules)
+        adapter = pax_fiddle.Config(
+            flax_adapter.FlaxModuleAdapter,
+            module_factory_method=flax_module_cls,
+            logical_axes_rules=self.logical_axes_rules,
+        )
         self.create_child(name, adapter)
 
     def site(self, child: str) -> "Site":
@@ -88,7 +94,9 @@ class Site:
         **hparams: Any,
     ) -> jax.Array:
         if axes and len(axes) != len(shape):
-            raise ValueError(f"{name} has shape {list(shape)}, but its logical axes are {list(axes)}.")
+            raise ValueError(
+                f"{name} has shape {list(shape)}, but its logical axes are {list(axes)}."
+            )
         mesh_shape = self.layer.mesh_shape
         mapping = [self.mesh_axes(axis) or None for axis in axes] or [None] * len(shape)
         meta = base_layer.WeightHParams(
@@ -100,12 +108,16 @@ class Site:
         )
 
         def boxed(key: jax.Array) -> base_layer.BoxedParam:
-            value = base_layer.init_var(meta, key, name) if isinstance(init, WeightInit) else init(key)
+            value = (
+                base_layer.init_var(meta, key, name) if isinstance(init, WeightInit) else init(key)
+            )
             return base_layer.BoxedParam(value, meta)
 
         return self.scope.param(name, boxed)
 
-    def dropout(self, x: jax.Array, rate: float, shared_dims: Sequence[int], rng_name: str) -> jax.Array:
+    def dropout(
+        self, x: jax.Array, rate: float, shared_dims: Sequence[int], rng_name: str
+    ) -> jax.Array:
         if not rate:
             return x
         shared = {dim % x.ndim for dim in shared_dims}

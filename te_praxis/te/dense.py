@@ -29,7 +29,15 @@ class LayerNorm(TransformerEngineBaseLayer):
 
 
 def _norm(layer: Any, bias_init: WeightInit | None, bias_axes: LogicalAxes) -> Norm:
-    return Norm(layer.layernorm_type, layer.epsilon, layer.zero_centered_gamma, layer.scale_init, layer.scale_axes, bias_init, bias_axes)
+    return Norm(
+        layer.layernorm_type,
+        layer.epsilon,
+        layer.zero_centered_gamma,
+        layer.scale_init,
+        layer.scale_axes,
+        bias_init,
+        bias_axes,
+    )
 
 
 class FusedSoftmax(TransformerEngineBaseLayer):
@@ -38,11 +46,15 @@ class FusedSoftmax(TransformerEngineBaseLayer):
     scale_factor: float = 1.0
     softmax_type: SoftmaxType = SoftmaxType.SCALED
 
-    def __call__(self, x: jax.Array, mask: jax.Array | None = None, bias: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, mask: jax.Array | None = None, bias: jax.Array | None = None
+    ) -> jax.Array:
         kind = member(SoftmaxType, "softmax_type", self.softmax_type)
         return ops.softmax(
             x if bias is None else x + bias.astype(x.dtype),
-            None if mask is None or kind is not SoftmaxType.SCALED_MASKED else jnp.asarray(mask) == 0,
+            None
+            if mask is None or kind is not SoftmaxType.SCALED_MASKED
+            else jnp.asarray(mask) == 0,
             scale=self.scale_factor,
             causal=kind is SoftmaxType.SCALED_UPPER_TRIANG_MASKED,
             backend=self.backend,
@@ -58,11 +70,19 @@ class _Dense(TransformerEngineBaseLayer):
     axis: int | Sequence[int] = -1
     transpose_batch_sequence: bool = False
 
-    def _dense(self, features: Any, kernel_axes: LogicalAxes, bias_axes: LogicalAxes, prefix: str = "") -> Dense:
-        lora = (self.low_rank_adaptation_dim, self.low_rank_adaptation_alpha) if self.enable_low_rank_adaptation else None
+    def _dense(
+        self, features: Any, kernel_axes: LogicalAxes, bias_axes: LogicalAxes, prefix: str = ""
+    ) -> Dense:
+        lora = (
+            (self.low_rank_adaptation_dim, self.low_rank_adaptation_alpha)
+            if self.enable_low_rank_adaptation
+            else None
+        )
         features = (features,) if isinstance(features, int) else tuple(features)
         axis = -1 if prefix == "wo_" else self.axis
-        return Dense(features, kernel_axes, self.use_bias, self.bias_init, bias_axes, lora, axis, prefix)
+        return Dense(
+            features, kernel_axes, self.use_bias, self.bias_init, bias_axes, lora, axis, prefix
+        )
 
 
 class Linear(_Dense):
@@ -72,7 +92,9 @@ class Linear(_Dense):
     bias_axes: LogicalAxes = ()
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self._dense(self.out_features, self.kernel_axes, self.bias_axes)(self.site("linear"), jnp.asarray(x))
+        return self._dense(self.out_features, self.kernel_axes, self.bias_axes)(
+            self.site("linear"), jnp.asarray(x)
+        )
 
 
 class _NormedDense(_Dense):
@@ -121,11 +143,20 @@ class LayerNormMLP(_NormedDense):
     intermediate_dropout_rate: float = 0.1
     intermediate_hidden_dropout_dims: Sequence[int] = ()
 
-    def __call__(self, x: jax.Array, deterministic: bool = False) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(
+        self, x: jax.Array, deterministic: bool = False
+    ) -> tuple[jax.Array, jax.Array | None]:
         site = self.site("ln_mlp")
         x, normed = self._normed(site, x)
-        width = [x.shape[axis] for axis in ([self.axis] if isinstance(self.axis, int) else self.axis)]
-        first = self._dense((len(self.activations), self.intermediate_dim), self.kernel_axes_1, self.bias_axes_1, "wi_")
+        width = [
+            x.shape[axis] for axis in ([self.axis] if isinstance(self.axis, int) else self.axis)
+        ]
+        first = self._dense(
+            (len(self.activations), self.intermediate_dim),
+            self.kernel_axes_1,
+            self.bias_axes_1,
+            "wi_",
+        )
         last = self._dense(width, self.kernel_axes_2, self.bias_axes_2, "wo_")
         rate = 0 if deterministic else self.intermediate_dropout_rate
 

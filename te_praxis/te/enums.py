@@ -30,7 +30,10 @@ class AttnMaskType(enum.Enum):
 
     @classmethod
     def _missing_(cls, value: object) -> "AttnMaskType | None":
-        spelt = {"causal_padding": cls.PADDING_CAUSAL_MASK, "causal_padding_bottom_right": cls.PADDING_CAUSAL_BOTTOM_RIGHT_MASK}
+        spelt = {
+            "causal_padding": cls.PADDING_CAUSAL_MASK,
+            "causal_padding_bottom_right": cls.PADDING_CAUSAL_BOTTOM_RIGHT_MASK,
+        }
         return spelt.get(str(value))
 
 
@@ -49,4 +52,6 @@ def member[E: enum.Enum](kind: type[E], field: str, value: object) -> E:
     try:
         return kind(value.lower() if isinstance(value, str) else value)
     except ValueError:
-        raise ValueError(f"{field} must be one of {[m.value for m in kind]}, but is {value!r}.") from None
+        raise ValueError(
+            f"{field} must be one of {[m.value for m in kind]}, but is {value!r}."
+        ) from None

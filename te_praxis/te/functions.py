@@ -37,13 +37,24 @@ class Norm:
 
     def __call__(self, site: Site, x: jax.Array) -> jax.Array:
         if self.kind not in ("layernorm", "rmsnorm"):
-            raise ValueError(f"layernorm_type must be 'layernorm' or 'rmsnorm', but is {self.kind!r}.")
+            raise ValueError(
+                f"layernorm_type must be 'layernorm' or 'rmsnorm', but is {self.kind!r}."
+            )
         init = self.scale_init or WeightInit.Constant(float(not self.zero_centered_gamma))
         scale = site.weight("scale", x.shape[-1:], init, self.scale_axes)
-        options: dict[str, Any] = {"epsilon": self.epsilon, "zero_centered_gamma": self.zero_centered_gamma, "backend": site.backend}
+        options: dict[str, Any] = {
+            "epsilon": self.epsilon,
+            "zero_centered_gamma": self.zero_centered_gamma,
+            "backend": site.backend,
+        }
         if self.kind == "rmsnorm":
             return ops.rms_norm(x, scale, **options)
-        return ops.layer_norm(x, scale, site.weight("ln_bias", x.shape[-1:], self.bias_init or ZEROS, self.bias_axes), **options)
+        return ops.layer_norm(
+            x,
+            scale,
+            site.weight("ln_bias", x.shape[-1:], self.bias_init or ZEROS, self.bias_axes),
+            **options,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +85,16 @@ class Dense:
         draw = site.layer.generate_params_init("kernel", site.layer.params_init)
 
         def init(key: jax.Array) -> jax.Array:
-            matrices = [draw(k, (math.prod(inputs), width), site.layer.dtype) for k in jax.random.split(key, math.prod(parts))]
+            matrices = [
+                draw(k, (math.prod(inputs), width), site.layer.dtype)
+                for k in jax.random.split(key, math.prod(parts))
+            ]
             matrices[0] *= self.first_scale
             return jnp.stack(matrices, axis=1).reshape(*inputs, *self.features)
 
-        return site.weight(f"{self.prefix}kernel", (*inputs, *self.features), init, self.kernel_axes)
+        return site.weight(
+            f"{self.prefix}kernel", (*inputs, *self.features), init, self.kernel_axes
+        )
 
     def _multiply(self, site: Site, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """[..., in] by [in, *features]."""
@@ -86,23 +102,48 @@ class Dense:
         recipe = resources.current()[1]
         if not axis and recipe is None:
             return jnp.tensordot(x, kernel, 1)
-        ring = (axis, (), placement.dividing(site.split(resources.BATCH_AXES), len(x)), False, meshes.current()) if axis else ()
+        ring = (
+            (
+                axis,
+                (),
+                placement.dividing(site.split(resources.BATCH_AXES), len(x)),
+                False,
+                meshes.current(),
+            )
+            if axis
+            else ()
+        )
         product = Row(*ring) if self.sequence_parallel == "row" else Column(*ring)
-        operands = x if x.ndim == 3 else x.reshape(1, -1, x.shape[-1]), [jnp.moveaxis(kernel, -1, 1)]
+        operands = (
+            x if x.ndim == 3 else x.reshape(1, -1, x.shape[-1]),
+            [jnp.moveaxis(kernel, -1, 1)],
+        )
         if recipe is None:
             (y,) = multiply(product, *operands)
         else:
             holder = site.child(CHILD_NAME)
             own, kernels, gradients = (
-                holder.weight(f"{self.prefix}{tensor}", [scaling.size(recipe)], ZEROS, dtype=jnp.float32, collections=list(fp8_state.COLLECTIONS))
+                holder.weight(
+                    f"{self.prefix}{tensor}",
+                    [scaling.size(recipe)],
+                    ZEROS,
+                    dtype=jnp.float32,
+                    collections=list(fp8_state.COLLECTIONS),
+                )
                 for tensor in fp8_state.TENSORS
             )
-            (y,) = Fp8(recipe, site.backend).multiply(product, *operands, States(own, [kernels], [gradients]))
+            (y,) = Fp8(recipe, site.backend).multiply(
+                product, *operands, States(own, [kernels], [gradients])
+            )
         return jnp.moveaxis(y, 2, -1).reshape(*x.shape[:-1], *self.features)
 
-    def _adaptation(self, site: Site, x: jax.Array, inputs: tuple[int, ...], rank: int, alpha: float | None) -> jax.Array:
+    def _adaptation(
+        self, site: Site, x: jax.Array, inputs: tuple[int, ...], rank: int, alpha: float | None
+    ) -> jax.Array:
         *parts, width = self.features
-        down = site.weight(f"{self.prefix}lora_a_kernel", (*inputs, *parts, rank), site.layer.params_init)
+        down = site.weight(
+            f"{self.prefix}lora_a_kernel", (*inputs, *parts, rank), site.layer.params_init
+        )
         up = site.weight(f"{self.prefix}lora_b_kernel", (*parts, rank, width), ZEROS)
         low = jnp.tensordot(x, down.reshape(-1, math.prod(parts), rank).astype(x.dtype), 1)
         y = jnp.einsum("...pr,prw->...pw", low, up.reshape(-1, rank, width).astype(x.dtype))
@@ -111,14 +152,18 @@ class Dense:
     def bias(self, site: Site) -> jax.Array | None:
         if not self.use_bias:
             return None
-        return site.weight(f"{self.prefix}bias", self.features, self.bias_init or ZEROS, self.bias_axes)
+        return site.weight(
+            f"{self.prefix}bias", self.features, self.bias_init or ZEROS, self.bias_axes
+        )
 
     def without_bias(self, site: Site, x: jax.Array) -> jax.Array:
         axes = [self.axis] if isinstance(self.axis, int) else list(self.axis)
         inputs = tuple(x.shape[axis] for axis in axes)
         x = jnp.moveaxis(x, axes, range(-len(axes), 0))
         x = x.reshape(*x.shape[: -len(axes)], -1)
-        y = self._multiply(site, x, self._kernel(site, inputs).reshape(-1, *self.features).astype(x.dtype))
+        y = self._multiply(
+            site, x, self._kernel(site, inputs).reshape(-1, *self.features).astype(x.dtype)
+        )
         return y + self._adaptation(site, x, inputs, *self.lora) if self.lora else y
 
     def __call__(self, site: Site, x: jax.Array) -> jax.Array:
@@ -126,27 +171,52 @@ class Dense:
         return y if bias is None else y + bias.astype(y.dtype)
 
 
-def _activate(site: Site, x: jax.Array, bias: jax.Array | None, activations: Sequence[Any]) -> jax.Array:
+def _activate(
+    site: Site, x: jax.Array, bias: jax.Array | None, activations: Sequence[Any]
+) -> jax.Array:
     """The product over i of activations[i](x[..., i, :] + bias[i])."""
-    parts = [(name, x[..., i, :], None if bias is None else bias[i]) for i, name in enumerate(activations)]
+    parts = [
+        (name, x[..., i, :], None if bias is None else bias[i])
+        for i, name in enumerate(activations)
+    ]
     (name, gate, gate_bias), *rest = sorted(parts, key=lambda part: part[0] == "linear")
     if name in ops.ACTIVATIONS and [part[0] for part in rest] == ["linear"]:
-        return ops.gated_activation(gate, rest[0][1], gate_bias, rest[0][2], activation=name, backend=site.backend)
+        return ops.gated_activation(
+            gate, rest[0][1], gate_bias, rest[0][2], activation=name, backend=site.backend
+        )
 
     def one(name: Any, x: jax.Array, bias: jax.Array | None) -> jax.Array:
         if name in ops.ACTIVATIONS:
             return ops.bias_activation(x, bias, activation=name, backend=site.backend)
-        function = (lambda x: x) if name == "linear" else getattr(nn, name, None) if isinstance(name, str) else name
+        function = (
+            (lambda x: x)
+            if name == "linear"
+            else getattr(nn, name, None)
+            if isinstance(name, str)
+            else name
+        )
         if not callable(function):
-            raise ValueError(f"An activation must be 'linear', one of {ops.ACTIVATIONS}, one of flax.linen's or a function, but is {name!r}.")
+            raise ValueError(
+                f"An activation must be 'linear', one of {ops.ACTIVATIONS}, "
+                f"one of flax.linen's or a function, but is {name!r}."
+            )
         return function(x if bias is None else x + bias.astype(x.dtype))
 
     return functools.reduce(jnp.multiply, (one(*part) for part in parts))
 
 
-def mlp(site: Site, x: jax.Array, first: Dense, last: Dense, activations: Sequence[Any], between: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def mlp(
+    site: Site,
+    x: jax.Array,
+    first: Dense,
+    last: Dense,
+    activations: Sequence[Any],
+    between: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
     """`between` sees the hidden activations: dropout, say."""
-    hidden = _activate(site, checkpoint_name(first.without_bias(site, x), "ffn1"), first.bias(site), activations)
+    hidden = _activate(
+        site, checkpoint_name(first.without_bias(site, x), "ffn1"), first.bias(site), activations
+    )
     return checkpoint_name(last(site, between(hidden)), "ffn2")
 
 

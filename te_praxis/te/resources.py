@@ -67,12 +67,16 @@ class MeshResource:
         )
 
 
-def DelayedScaling(*, fp8_format: Format | str = Format.HYBRID, **fields: Any) -> fp8.DelayedScaling:
+def DelayedScaling(
+    *, fp8_format: Format | str = Format.HYBRID, **fields: Any
+) -> fp8.DelayedScaling:
     """`te_praxis.fp8.DelayedScaling`, with the format under Transformer Engine's name for it."""
     return fp8.DelayedScaling(format=member(Format, "fp8_format", fp8_format).value, **fields)
 
 
-_CURRENT: contextvars.ContextVar[tuple[MeshResource, fp8.Recipe | None] | None] = contextvars.ContextVar("autocast", default=None)
+_CURRENT: contextvars.ContextVar[tuple[MeshResource, fp8.Recipe | None] | None] = (
+    contextvars.ContextVar("autocast", default=None)
+)
 
 
 def current() -> tuple[MeshResource, fp8.Recipe | None]:
@@ -80,7 +84,9 @@ def current() -> tuple[MeshResource, fp8.Recipe | None]:
 
 
 @contextlib.contextmanager
-def fp8_autocast(enabled: bool = False, fp8_recipe: Any = None, mesh_resource: MeshResource | None = None) -> Iterator[None]:
+def fp8_autocast(
+    enabled: bool = False, fp8_recipe: Any = None, mesh_resource: MeshResource | None = None
+) -> Iterator[None]:
     """Templates that are initialised or traced within this use its mesh resource and its recipe."""
     recipe = recipes.resolve(fp8_recipe or "delayed") if enabled else None
     token = _CURRENT.set((mesh_resource or current()[0], recipe))
@@ -100,6 +106,9 @@ def extend_logical_axis_rules(rules: LogicalRules) -> LogicalRules:
     defaults = default_rules()
     for name, axes in rules:
         if name in defaults and names(axes) != names(defaults[name]):
-            raise ValueError(f"The rule for {name} gives {axes!r}, but the mesh resource gives {defaults[name]!r}.")
+            raise ValueError(
+                f"The rule for {name} gives {axes!r}, "
+                f"but the mesh resource gives {defaults[name]!r}."
+            )
     given = {name for name, _ in rules}
     return (*map(tuple, rules), *(rule for rule in defaults.items() if rule[0] not in given))  # type: ignore[arg-type]

@@ -14,41 +14,77 @@ START, END = 1, 2
 
 
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.integers(0, 40), min_size=1, max_size=12), st.integers(1, 17), st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4)), min_size=1, max_size=3))
-def test_every_token_is_seen_once_an_epoch_across_hosts_and_restarts(tmp_path_factory, sizes, length, restarts):
+@given(
+    st.lists(st.integers(0, 40), min_size=1, max_size=12),
+    st.integers(1, 17),
+    st.lists(
+        st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 4)), min_size=1, max_size=3
+    ),
+)
+def test_every_token_is_seen_once_an_epoch_across_hosts_and_restarts(
+    tmp_path_factory, sizes, length, restarts
+):
     """Each token has an id of its own, so a row shows where it came from."""
     ids = iter(range(10, 10_000))
     documents = [[next(ids) for _ in range(size)] for size in sizes]
     stream = tmp_path_factory.getbasetemp() / "stream"
-    np.array([token for document in documents for token in (*document, END | int(END_FLAG))], TOKEN).tofile(stream)
+    np.array(
+        [token for document in documents for token in (*document, END | int(END_FLAG))], TOKEN
+    ).tofile(stream)
     rows = packing.Rows(stream, length, START, packing.split(sum(sizes) + len(sizes), length, 0)[0])
 
     seen = []
     while len(seen) < 2 * len(rows):
         for hosts, batch_size, steps in restarts:
-            readers = [packing.batches(rows, seed=1, position=len(seen), batch_size=batch_size, host=h, hosts=hosts) for h in range(hosts)]
+            readers = [
+                packing.batches(
+                    rows, seed=1, position=len(seen), batch_size=batch_size, host=h, hosts=hosts
+                )
+                for h in range(hosts)
+            ]
             for batch in [next(reader) for _ in range(steps) for reader in readers]:
                 seen += [{name: x[i] for name, x in batch.items()} for i in range(batch_size)]
 
-    pairs = collections.Counter(pair for d in documents for pair in zip([START, *d], [*d, END], strict=True))
+    pairs = collections.Counter(
+        pair for d in documents for pair in zip([START, *d], [*d, END], strict=True)
+    )
     for epoch in (seen[: len(rows)], seen[len(rows) : 2 * len(rows)]):
-        assert collections.Counter((i, label) for row in epoch for i, label, w in zip(row["ids"], row["labels"], row["weights"], strict=True) if w) == pairs
+        assert (
+            collections.Counter(
+                (i, label)
+                for row in epoch
+                for i, label, w in zip(row["ids"], row["labels"], row["weights"], strict=True)
+                if w
+            )
+            == pairs
+        )
         assert sum(row["paddings"].sum() for row in epoch) < length
     for row in seen:
         real = row["weights"] > 0
         starts = (row["ids"] == START) | (np.arange(length) == 0)
         np.testing.assert_array_equal(row["segment_ids"], np.cumsum(starts) * real)
-        np.testing.assert_array_equal(row["segment_pos"][1:][real[1:]], np.where(starts[1:], 0, row["segment_pos"][:-1] + 1)[real[1:]])
+        np.testing.assert_array_equal(
+            row["segment_pos"][1:][real[1:]],
+            np.where(starts[1:], 0, row["segment_pos"][:-1] + 1)[real[1:]],
+        )
 
 
 def text_input(folder, **fields):
-    (folder / "a.txt").exists() or (folder / "a.txt").write_text(" ".join(f"{n:07}" for n in range(100)))
+    (folder / "a.txt").exists() or (folder / "a.txt").write_text(
+        " ".join(f"{n:07}" for n in range(100))
+    )
     fields = {"batch_size": 5, "length": 8, "is_training": True, "held_out": 0.1, **fields}
-    return base_hyperparams.instantiate(pax_fiddle.Config(pax_input.TextInput, paths=[str(folder / "a.txt")], cache_dir=str(folder), **fields))
+    return base_hyperparams.instantiate(
+        pax_fiddle.Config(
+            pax_input.TextInput, paths=[str(folder / "a.txt")], cache_dir=str(folder), **fields
+        )
+    )
 
 
 def numbers(source, batches):
-    return [int(bytes(row[:7].tolist())) for _ in range(batches) for row in source.get_next().labels]
+    return [
+        int(bytes(row[:7].tolist())) for _ in range(batches) for row in source.get_next().labels
+    ]
 
 
 def test_the_held_out_rows_are_never_trained_on_and_each_epoch_has_its_own_order(tmp_path):

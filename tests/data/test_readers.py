@@ -60,15 +60,28 @@ def test_json_as_people_save_it(tmp_path, name, contents):
     assert documents(saved(tmp_path, name, contents)) == TEXTS
 
 
-@pytest.mark.parametrize("contents", [" a\n\nb", "\ufeff a\r\n\r\nb\r\n", "\n \n a\r\rb\n\n\n", " a\n\nb\n".encode("utf-16"), gzip.compress(b" a\n\nb")])
+@pytest.mark.parametrize(
+    "contents",
+    [
+        " a\n\nb",
+        "\ufeff a\r\n\r\nb\r\n",
+        "\n \n a\r\rb\n\n\n",
+        " a\n\nb\n".encode("utf-16"),
+        gzip.compress(b" a\n\nb"),
+    ],
+)
 def test_a_text_file_is_one_document(tmp_path, contents):
     assert documents(saved(tmp_path, "notes.TXT", contents)) == [" a\n\nb"]
 
 
 def test_parquet_with_a_named_field(tmp_path):
-    pyarrow.parquet.write_table(pa.table({"id": range(5), "body": TEXTS}), tmp_path / "part-0", row_group_size=2)
+    pyarrow.parquet.write_table(
+        pa.table({"id": range(5), "body": TEXTS}), tmp_path / "part-0", row_group_size=2
+    )
     assert documents(tmp_path / "part-0", "body") == TEXTS
-    with pytest.raises(DataError, match=r"record 1: there is no field 'text', only \['id', 'body'\]"):
+    with pytest.raises(
+        DataError, match=r"record 1: there is no field 'text', only \['id', 'body'\]"
+    ):
         documents(tmp_path / "part-0")
 
 
@@ -79,8 +92,16 @@ def test_array_records(tmp_path, kind):
     path, texts = tmp_path / "c4.array_record-00000-of-00001", TEXTS[:3]
     writer = ArrayRecordWriter(str(path), "group_size:2")
     for text in texts:
-        example = Example(features={"feature": {"text": {"bytes_list": {"value": [text.encode()]}}}})
-        writer.write({"text": text.encode(), "json": json.dumps({"text": text}).encode(), "example": example.SerializeToString()}[kind])
+        example = Example(
+            features={"feature": {"text": {"bytes_list": {"value": [text.encode()]}}}}
+        )
+        writer.write(
+            {
+                "text": text.encode(),
+                "json": json.dumps({"text": text}).encode(),
+                "example": example.SerializeToString(),
+            }[kind]
+        )
     writer.close()
     assert documents(path) == texts
     path.write_bytes(path.read_bytes()[:-70000])
@@ -91,13 +112,25 @@ def test_array_records(tmp_path, kind):
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
-        ("a.jsonl", f'{LINES[0]}\n\n{{"text": "x",}}\n{LINES[0]}', "line 3: the record is not valid JSON"),
+        (
+            "a.jsonl",
+            f'{LINES[0]}\n\n{{"text": "x",}}\n{LINES[0]}',
+            "line 3: the record is not valid JSON",
+        ),
         ("a.jsonl", f'{LINES[0]}\n{{"text": "cut sh', "line 2: the record is not valid JSON"),
-        ("a.jsonl", f'{LINES[0]}\n{{"body": "x"}}', r"line 2: there is no field 'text', only \['body'\]"),
+        (
+            "a.jsonl",
+            f'{LINES[0]}\n{{"body": "x"}}',
+            r"line 2: there is no field 'text', only \['body'\]",
+        ),
         ("a.jsonl", '{"text": null}', "line 1: the field 'text' must be text, but there is None"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*surrogate"),
         ("a.jsonl", '{"a":' * 100_000, "line 1: the record is not"),
-        ("a.json", f"[{LINES[0]},\n{LINES[0]}", "line 2: the JSON array needs a comma or its closing bracket"),
+        (
+            "a.json",
+            f"[{LINES[0]},\n{LINES[0]}",
+            "line 2: the JSON array needs a comma or its closing bracket",
+        ),
         ("a.json", f"[{LINES[0]}]\n[{LINES[0]}]", "line 2: there is more after the end"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "truncated"),
         ("a.jsonl.zst", zstd.compress(JSONL.encode())[:-3], "truncated"),
@@ -114,7 +147,15 @@ def test_what_is_broken_is_reported_with_file_line_and_cause(tmp_path, name, con
         documents(saved(tmp_path, name, contents))
 
 
-@pytest.mark.parametrize(("name", "start", "filler"), [("a.jsonl.zst", b'{"text": "', b"a"), ("a.jsonl.zst", b"", b"\n"), ("a.txt.zst", b"", b"a "), ("a.txt.zst", b"a", b"\n")])
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl.zst", b'{"text": "', b"a"),
+        ("a.jsonl.zst", b"", b"\n"),
+        ("a.txt.zst", b"", b"a "),
+        ("a.txt.zst", b"a", b"\n"),
+    ],
+)
 def test_a_bomb_of_a_terabyte_is_refused(tmp_path, monkeypatch, name, start, filler):
     for module in (readers, json_records):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 2**22)
@@ -124,9 +165,20 @@ def test_a_bomb_of_a_terabyte_is_refused(tmp_path, monkeypatch, name, start, fil
 
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)
-@given(st.lists(st.text(), min_size=1, max_size=6), st.integers(4, 40), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.booleans(), st.booleans())
-def test_any_records_survive_any_chunking(tmp_path_factory, texts, chunk, encoding, as_array, escaped):
-    records = [json.dumps({"n": -1.5e10, "text": text, "t": [True, None]}, ensure_ascii=escaped) for text in texts]
+@given(
+    st.lists(st.text(), min_size=1, max_size=6),
+    st.integers(4, 40),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_records_survive_any_chunking(
+    tmp_path_factory, texts, chunk, encoding, as_array, escaped
+):
+    records = [
+        json.dumps({"n": -1.5e10, "text": text, "t": [True, None]}, ensure_ascii=escaped)
+        for text in texts
+    ]
     contents = "[" + ",\r\n".join(records) + "]" if as_array else "\r\n".join(records)
     path = saved(tmp_path_factory.getbasetemp(), "any.json", contents.encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
@@ -143,14 +195,24 @@ def test_text_is_cut_into_the_same_pieces_however_it_is_saved(tmp_path_factory, 
         patch.setattr(readers, "PIECE_CHARACTERS", 5)
         clean = list(readers.pieces(saved(folder, "clean.txt", text)))
         patch.setattr(decoding, "CHUNK", chunk)
-        assert list(readers.pieces(saved(folder, "saved.txt", text.replace("\n", "\r\n").encode("utf-16")))) == clean
+        assert (
+            list(
+                readers.pieces(
+                    saved(folder, "saved.txt", text.replace("\n", "\r\n").encode("utf-16"))
+                )
+            )
+            == clean
+        )
     assert "".join(piece.text for piece in clean).split() == text.split()
 
 
 def test_files_folders_and_globs(tmp_path):
     folder = tmp_path / "my data [v2]"
     (folder / "sub").mkdir(parents=True)
-    paths, notes = [saved(folder, name, "x") for name in ("a [1].txt", "b.txt", "sub/c.txt", ".hidden")], []
+    paths, notes = (
+        [saved(folder, name, "x") for name in ("a [1].txt", "b.txt", "sub/c.txt", ".hidden")],
+        [],
+    )
     assert files.find([str(folder)], notes.append) == paths[:3] and ".hidden" in notes[0]
     assert files.find([str(paths[0]), f"{folder}/**/*.txt"], notes.append) == paths[:3]
     with pytest.raises(DataError, match="matches none"):
@@ -160,7 +222,11 @@ def test_files_folders_and_globs(tmp_path):
 def test_the_data_command_prints_the_summary(tmp_path, capsys):
     assert cli.main(["data", str(saved(tmp_path, "a.jsonl", JSONL))]) == 0
     stream = np.array([token for text in TEXTS for token in (*text.encode(), 255)], "<u4")
-    assert json.loads(capsys.readouterr().out) == {"documents": 5, "tokens": len(stream), "sha256": hashlib.sha256(stream).hexdigest()}
+    assert json.loads(capsys.readouterr().out) == {
+        "documents": 5,
+        "tokens": len(stream),
+        "sha256": hashlib.sha256(stream).hexdigest(),
+    }
     assert cli.main(["data", str(saved(tmp_path, "empty.txt", "\n"))]) == 1
     assert "The corpus is empty" in capsys.readouterr().err
 
@@ -184,7 +250,11 @@ def test_a_hugging_face_tokenizer_never_truncates_and_keeps_text_as_text(tmp_pat
     file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation": truncation}))
     tokenizer, text = tokenizers.load(str(file)), "the quick brown <|endoftext|> fox"
     (ids,) = tokenizer.encode([text])
-    assert tokenizer.decode(ids) == text and tokenizer.end not in ids and tokenizer.end in tokenizer.encode_prompt(text)
+    assert (
+        tokenizer.decode(ids) == text
+        and tokenizer.end not in ids
+        and tokenizer.end in tokenizer.encode_prompt(text)
+    )
     assert tokenizer.fingerprint == tokenizers.load(str(file.parent)).fingerprint
 
 
@@ -192,8 +262,16 @@ def test_a_sentencepiece_tokenizer(tmp_path):
     import sentencepiece
 
     with open(tmp_path / "sp.model", "wb") as file:
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["red and green"] * 9), model_writer=file, vocab_size=12, hard_vocab_limit=False, minloglevel=2)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["red and green"] * 9),
+            model_writer=file,
+            vocab_size=12,
+            hard_vocab_limit=False,
+            minloglevel=2,
+        )
     tokenizer = tokenizers.load(str(tmp_path / "sp.model"))
-    assert (tokenizer.start, tokenizer.end) == (1, 2) and tokenizer.decode(tokenizer.encode(["red and green"])[0]) == "red and green"
+    assert (tokenizer.start, tokenizer.end) == (1, 2) and tokenizer.decode(
+        tokenizer.encode(["red and green"])[0]
+    ) == "red and green"
     with pytest.raises(DataError, match="cannot be loaded"):
         tokenizers.load(str(Path(__file__)))

@@ -20,7 +20,7 @@ PREFIX = "te_praxis_emulated_"
 
 @functools.cache
 def programs():
-    """The folder of built programs. Starting Bazel is slow, so they are kept until a source changes."""
+    """The folder of built programs. Bazel starts slowly, so it runs only when a source changes."""
     from tools.bazel import driver
 
     sources = [*ROOT.glob("native/**/*"), *Path(__file__).parent.glob("*")]
@@ -68,12 +68,17 @@ def replay(program, path, *arguments):
     fixed = ["setarch", "-R"] if _can_fix_addresses() else []
     command = [*fixed, programs() / f"replay_{program}", path, *arguments]
     options = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1"}
-    return subprocess.run(command, capture_output=True, text=True, env={**options, "PATH": "/usr/bin:/bin"})
+    return subprocess.run(
+        command, capture_output=True, text=True, env={**options, "PATH": "/usr/bin:/bin"}
+    )
 
 
 @functools.cache
 def _can_fix_addresses():
-    return bool(shutil.which("setarch")) and not subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode
+    return (
+        bool(shutil.which("setarch"))
+        and not subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode
+    )
 
 
 def assert_clean_under_sanitizers(path):

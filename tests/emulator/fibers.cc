@@ -103,7 +103,8 @@ void Switch(Context& from, Context& to) {
   }
   if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(to.tsan, kSwitchIsNoFence);
   emulator_swap_stacks(&from.stack_pointer, to.stack_pointer);
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
+  if (__sanitizer_finish_switch_fiber)
+    __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 
 Thread& Self() { return block.threads[block.current]; }

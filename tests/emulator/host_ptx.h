@@ -58,7 +58,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                                Arguments... arguments) {
   auto body = [&] { kernel(arguments...); };
   auto call = [](void* closure) { (*static_cast<decltype(body)*>(closure))(); };
-  return emulator::RunGrid(config->gridDim.x, config->blockDim, config->dynamicSmemBytes, call, &body);
+  return emulator::RunGrid(config->gridDim.x, config->blockDim, config->dynamicSmemBytes, call,
+                           &body);
 }
 
 inline void __syncthreads() { emulator::SyncBlock(); }

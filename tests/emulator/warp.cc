@@ -13,7 +13,9 @@ uint16_t Half(uint32_t word, int which) { return word >> 16 * which; }
 // Replaces each lane's four words of a and two of b by its four elements of the product.
 template <DType kType>
 void MultiplyFragments(LaneWords* lanes) {
-  auto widen = [](uint16_t x) { return kType == DType::kBFloat16 ? FromBFloat16(x) : FromFloat16(x); };
+  auto widen = [](uint16_t x) {
+    return kType == DType::kBFloat16 ? FromBFloat16(x) : FromFloat16(x);
+  };
   float a[16][16], b[16][8];
   for (int lane = 0; lane < 32; ++lane) {
     const int group = lane / 4, pair = lane % 4 * 2;
@@ -21,7 +23,8 @@ void MultiplyFragments(LaneWords* lanes) {
       for (int i = 0; i < 4; ++i) {
         a[group + i % 2 * 8][pair + i / 2 * 8 + half] = widen(Half(lanes[lane][i], half));
       }
-      for (int i = 0; i < 2; ++i) b[pair + i * 8 + half][group] = widen(Half(lanes[lane][4 + i], half));
+      for (int i = 0; i < 2; ++i)
+        b[pair + i * 8 + half][group] = widen(Half(lanes[lane][4 + i], half));
     }
   }
   for (int row = 0; row < 16; ++row) {
@@ -55,7 +58,8 @@ void DistributeMatrices(const uint32_t (&row)[4], bool transpose, uint32_t (&res
   const int group = Lane() / 4, pair = Lane() % 4;
   for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
     auto element = [&](int r) -> uint32_t { return Half(rows[r][group / 2], group % 2); };
-    result[matrix] = transpose ? element(2 * pair) | element(2 * pair + 1) << 16 : rows[group][pair];
+    result[matrix] =
+        transpose ? element(2 * pair) | element(2 * pair + 1) << 16 : rows[group][pair];
   }
 }
 

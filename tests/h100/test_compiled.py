@@ -19,7 +19,14 @@ from tests.ops.harness import native_calls
 pytestmark = pytest.mark.h100
 # With Triton's products off, each is one call to cuBLAS, which the text shows plainly.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
-SMALL = ["NUM_LAYERS=1", "MODEL_DIMS=256", "HIDDEN_DIMS=512", "MAX_SEQ_LEN=512", "VOCAB_SIZE=1024", "USE_REPEATED_LAYER=False"]
+SMALL = [
+    "NUM_LAYERS=1",
+    "MODEL_DIMS=256",
+    "HIDDEN_DIMS=512",
+    "MAX_SEQ_LEN=512",
+    "VOCAB_SIZE=1024",
+    "USE_REPEATED_LAYER=False",
+]
 
 
 def train_step(name, *overrides, compiler_options=None, **options):
@@ -30,22 +37,39 @@ def train_step(name, *overrides, compiler_options=None, **options):
 
 def test_llamas_train_step_calls_our_kernels():
     ops = ("attention", "norm", "activation")
-    expected = {*(f"{op}_{way}" for op in ops for way in ("forward", "backward")), "rope", "cross_entropy_statistics", "cross_entropy_gradient"}
+    expected = {
+        *(f"{op}_{way}" for op in ops for way in ("forward", "backward")),
+        "rope",
+        "cross_entropy_statistics",
+        "cross_entropy_gradient",
+    }
     assert set(native_calls(train_step(f"{WORKLOADS}.Llama"))) == expected
 
 
 def test_llama_needs_less_memory_than_stock():
     llama = workload("Llama", FPROP_DTYPE=jnp.bfloat16)
     ours, stock = (LossStep(llama, options, h100.devices(1)).memory() for options in ({}, None))
-    print(f"Llama's temporary memory on an H100: ours {ours / 2**20:.0f} MiB, stock {stock / 2**20:.0f} MiB")
+    print(
+        f"Llama's temporary memory on an H100: ours {ours / 2**20:.0f} MiB, "
+        f"stock {stock / 2**20:.0f} MiB"
+    )
     assert ours < stock / 3
 
 
 def test_plain_causal_attention_goes_to_cudnn():
     from te_praxis import ops
 
-    x = jax.ShapeDtypeStruct((2, 256, 4, 128), jnp.bfloat16, sharding=jax.sharding.SingleDeviceSharding(h100.devices(1)[0]))
-    loss = jax.grad(lambda q, k, v: ops.attention(q, k, v, ops.Visibility(causal=True)).astype(jnp.float32).sum(), (0, 1, 2))
+    x = jax.ShapeDtypeStruct(
+        (2, 256, 4, 128),
+        jnp.bfloat16,
+        sharding=jax.sharding.SingleDeviceSharding(h100.devices(1)[0]),
+    )
+    loss = jax.grad(
+        lambda q, k, v: (
+            ops.attention(q, k, v, ops.Visibility(causal=True)).astype(jnp.float32).sum()
+        ),
+        (0, 1, 2),
+    )
     text = jax.jit(loss).lower(x, x, x).as_text()
     assert "__cudnn$fmhaSoftmaxBackward" in text and "te_praxis_attention" not in text
 
@@ -67,10 +91,17 @@ def test_a_product_runs_between_each_permutes_start_and_its_done():
 
     def loss(x, up, down):
         hidden = jnp.tanh(parallel.all_gather_matmul(x, up, axis_name="mdl", mesh=mesh))
-        return jnp.square(parallel.matmul_reduce_scatter(hidden, down, axis_name="mdl", mesh=mesh)).astype(jnp.float32).sum()
+        return (
+            jnp.square(parallel.matmul_reduce_scatter(hidden, down, axis_name="mdl", mesh=mesh))
+            .astype(jnp.float32)
+            .sum()
+        )
 
     shapes = {(4, 4096, 2048): ("data", "mdl"), (2048, 8192): (None, "mdl"), (8192, 2048): ("mdl",)}
-    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec))) for shape, spec in shapes.items()]
+    arrays = [
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+        for shape, spec in shapes.items()
+    ]
     compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*arrays).compile(CUBLAS)
     assert_overlapped(compiled, at_least=12)
     assert "all-gather" not in traffic.bytes_by_kind(compiled.as_text())
@@ -79,25 +110,47 @@ def test_a_product_runs_between_each_permutes_start_and_its_done():
 def assert_overlapped(compiled, at_least):
     order = list(events(compiled))
     permutes = [name for kind, name in order if kind == "start"]
-    bare = [n for n in permutes if "product" not in dict(order[order.index(("start", n)) : order.index(("done", n))])]
+    bare = [
+        n
+        for n in permutes
+        if "product" not in dict(order[order.index(("start", n)) : order.index(("done", n))])
+    ]
     assert len(permutes) >= at_least and not bare, order
 
 
 def test_a_whole_model_overlaps_too():
-    sizes = ["MODEL_DIMS=2048", "HIDDEN_DIMS=8192", "MAX_SEQ_LEN=2048", "HOST_BATCH=4", "ICI_MESH_SHAPE=[2,1,2]"]
-    assert_overlapped(train_step(f"{WORKLOADS}.Gpt", *SMALL, *sizes, overlap=True, compiler_options=CUBLAS), at_least=8)
+    sizes = [
+        "MODEL_DIMS=2048",
+        "HIDDEN_DIMS=8192",
+        "MAX_SEQ_LEN=2048",
+        "HOST_BATCH=4",
+        "ICI_MESH_SHAPE=[2,1,2]",
+    ]
+    assert_overlapped(
+        train_step(f"{WORKLOADS}.Gpt", *SMALL, *sizes, overlap=True, compiler_options=CUBLAS),
+        at_least=8,
+    )
 
 
-@pytest.mark.parametrize(("name", "products", "options"), [("Gpt", 4, {}), ("Llama", 7, {}), ("Gpt", 8, {"overlap": True})], ids=["gelu", "swiglu", "overlap"])
+@pytest.mark.parametrize(
+    ("name", "products", "options"),
+    [("Gpt", 4, {}), ("Llama", 7, {}), ("Gpt", 8, {"overlap": True})],
+    ids=["gelu", "swiglu", "overlap"],
+)
 def test_every_product_of_a_layer_is_an_fp8_gemm(name, products, options):
     mesh = ["ICI_MESH_SHAPE=[1,1,2]", "HOST_BATCH=2"] if options else []
-    compiled = train_step(f"{WORKLOADS}.{name}", *SMALL, *mesh, fp8="delayed", compiler_options=CUBLAS, **options)
+    compiled = train_step(
+        f"{WORKLOADS}.{name}", *SMALL, *mesh, fp8="delayed", compiler_options=CUBLAS, **options
+    )
     targets = re.findall(r'custom_call_target="(__cublas[^"]*)"', compiled.as_text())
     # Forward and both gradients. With overlap a weight's gradient is still one product.
     assert targets.count("__cublas$lt$matmul$f8") == (2 * products + 4 if options else 3 * products)
     assert len(targets) - targets.count("__cublas$lt$matmul$f8") == 3  # the LM head's
     calls = set(native_calls(compiled))
-    assert {"norm_cast", "activation_cast", "activation_backward_cast"} <= calls and not calls & {"activation_forward", "activation_backward"}
+    assert {"norm_cast", "activation_cast", "activation_backward_cast"} <= calls and not calls & {
+        "activation_forward",
+        "activation_backward",
+    }
     assert not re.search(r"= f8e\w+\[[\d,]*\]\S* convert\(", compiled.as_text())
 
 

@@ -15,14 +15,24 @@ def compilation_cache(tmp_path_factory):
 def text_job(tmp_path_factory):
     """The arguments of a small job on text, without its folder."""
     corpus, rng = tmp_path_factory.mktemp("corpus") / "words.jsonl", random.Random(0)
-    documents = (" ".join(rng.choices(["red", "green", "blue", "and"], k=rng.randint(1, 30))) for _ in range(60))
+    documents = (
+        " ".join(rng.choices(["red", "green", "blue", "and"], k=rng.randint(1, 30)))
+        for _ in range(60)
+    )
     corpus.write_text("".join(f'{{"text": "{text}"}}\n' for text in documents))
-    return ["train", f"--data={corpus}", *runner.SMALL, "--steps=60", "--checkpoint_every=10", "--held_out=0"]
+    return [
+        "train",
+        f"--data={corpus}",
+        *runner.SMALL,
+        "--steps=60",
+        "--checkpoint_every=10",
+        "--held_out=0",
+    ]
 
 
 @pytest.fixture(scope="session")
 def finished(text_job, tmp_path_factory):
-    """That job's folder, after an undisturbed run of nearly two epochs. Copy it before changing it."""
+    """That job's folder, after nearly two undisturbed epochs. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("finished")
     runner.run(*text_job, f"--job_log_dir={folder}")
     return folder

@@ -14,7 +14,10 @@ from pathlib import Path
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WORKLOADS = "te_praxis.experiments.workloads"
 # A job on text that takes a few milliseconds a step.
-SMALL = [f"--fdl.{x}" for x in ("NUM_LAYERS=1", "MODEL_DIMS=32", "HIDDEN_DIMS=48", "MAX_SEQ_LEN=32", "GLOBAL_BATCH=4")]
+SMALL = [
+    f"--fdl.{x}"
+    for x in ("NUM_LAYERS=1", "MODEL_DIMS=32", "HIDDEN_DIMS=48", "MAX_SEQ_LEN=32", "GLOBAL_BATCH=4")
+]
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["te_praxis", "te_praxis.job.trainer", "te_praxis.experiments"])
@@ -62,7 +65,9 @@ class Command:
 
 def start(*argv, devices=1, before=None):
     file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-    process = _FORKS.Process(target=_child, args=(list(map(str, argv)), file.name, devices, before), daemon=True)
+    process = _FORKS.Process(
+        target=_child, args=(list(map(str, argv)), file.name, devices, before), daemon=True
+    )
     process.start()
     return Command(process, file)
 
@@ -78,7 +83,16 @@ def free_address():
 
 def start_hosts(count, *argv, **options):
     address = free_address()
-    return [start(*argv, f"--server_addr={address}", f"--num_hosts={count}", f"--host_idx={rank}", **options) for rank in range(count)]
+    return [
+        start(
+            *argv,
+            f"--server_addr={address}",
+            f"--num_hosts={count}",
+            f"--host_idx={rank}",
+            **options,
+        )
+        for rank in range(count)
+    ]
 
 
 def metrics(folder):

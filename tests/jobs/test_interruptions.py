@@ -21,17 +21,25 @@ def kill_and_resume(job, folder, seed, kills, hosts):
 
     while True:
         stale = set(JobFolder(folder).checkpoints.glob("*tmp*"))
-        before, commands = JobFolder(folder).finished_checkpoints(), runner.start_hosts(hosts, *argv)
+        before, commands = (
+            JobFolder(folder).finished_checkpoints(),
+            runner.start_hosts(hosts, *argv),
+        )
         if made == kills:
             for command in commands:
                 command.wait()
             return in_saves
-        step, moment = max(before, default=0) + rng.randint(1, 14), ("save", "step", "start")[made % 3]
+        step, moment = (
+            max(before, default=0) + rng.randint(1, 14),
+            ("save", "step", "start")[made % 3],
+        )
         if moment == "save":
             commands[0].await_until(lambda stale=stale: not any(p.exists() for p in stale))
             commands[0].await_until(saving)
         elif moment == "step":
-            commands[0].await_until(lambda step=step: any(s == step for s, _ in runner.losses(folder)))
+            commands[0].await_until(
+                lambda step=step: any(s == step for s, _ in runner.losses(folder))
+            )
         time.sleep(rng.random() * (6 if moment == "start" else 0.02))
         for command in rng.sample(commands, hosts):
             command.process.kill()
@@ -55,7 +63,11 @@ def test_twenty_kills(text_job, hosts, kills, tmp_path):
     assert [step for step, _ in runner.losses(tmp_path / "killed")] == list(range(1, 151))
 
 
-@pytest.mark.parametrize(("number", "hosts"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)], ids=["sigterm", "ctrl_c_on_one_of_two"])
+@pytest.mark.parametrize(
+    ("number", "hosts"),
+    [(signal.SIGTERM, 1), (signal.SIGINT, 2)],
+    ids=["sigterm", "ctrl_c_on_one_of_two"],
+)
 def test_a_signal_saves_and_exits_and_a_second_job_is_refused(text_job, number, hosts, tmp_path):
     job = [*text_job, f"--job_log_dir={tmp_path}", "--steps=1000000", "--checkpoint_every=1000000"]
     commands = runner.start_hosts(hosts, *job)
@@ -69,12 +81,22 @@ def test_a_signal_saves_and_exits_and_a_second_job_is_refused(text_job, number, 
 
 def test_a_damaged_newest_checkpoint_is_set_aside(text_job, finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "job")
-    chunks = [folder / f"checkpoints/checkpoint_000000{step}/state/mdl_vars.params.lm.final_ln.scale/0" for step in (60, 50)]
-    chunks[0].write_bytes(chunks[0].read_bytes()[:-1] + b"?")
+    chunks = [
+        folder / f"checkpoints/checkpoint_000000{step}/state/mdl_vars.params.lm.final_ln.scale/0"
+        for step in (60, 50)
+    ]
+    chunks[0].write_bytes(chunks[0].read_bytes()[:-1] + b"\x7f")
     chunks[1].unlink()
     output = runner.run(*text_job, f"--job_log_dir={folder}")
-    assert "scale/0 has changed" in output and "scale/0 is missing" in output and "Resuming from step 40" in output
-    assert runner.losses(folder) == runner.losses(finished) and len(list((folder / "damaged").iterdir())) == 2
+    assert (
+        "scale/0 has changed" in output
+        and "scale/0 is missing" in output
+        and "Resuming from step 40" in output
+    )
+    assert (
+        runner.losses(folder) == runner.losses(finished)
+        and len(list((folder / "damaged").iterdir())) == 2
+    )
 
 
 def fill_the_disk_once_training_starts():
@@ -94,14 +116,21 @@ def fill_the_disk_once_training_starts():
 def test_a_full_disk_costs_no_checkpoint(text_job, finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "job")
     job = [*text_job, f"--job_log_dir={folder}", "--steps=62", "--fdl.CHECKPOINT_MAX_TO_KEEP=1"]
-    output = runner.run(*job, "--noenable_summary_writer", before=fill_the_disk_once_training_starts, status=1)
+    output = runner.run(
+        *job, "--noenable_summary_writer", before=fill_the_disk_once_training_starts, status=1
+    )
     assert "the disk is full" in output and "The checkpoint of step 60 is kept" in output
     assert "Resuming from step 60" in runner.run(*job)
 
 
 def test_a_non_finite_loss_replaces_no_checkpoint(text_job, finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "job")
-    flags = ["--steps=99", "--fdl.LEARNING_RATE=1e38", "--checkpoint_every=3", "--fdl.CHECKPOINT_MAX_TO_KEEP=1"]
+    flags = [
+        "--steps=99",
+        "--fdl.LEARNING_RATE=1e39",
+        "--checkpoint_every=3",
+        "--fdl.CHECKPOINT_MAX_TO_KEEP=1",
+    ]
     output = runner.run(*text_job, f"--job_log_dir={folder}", *flags, status=1)
     assert "not finite" in output and "The checkpoint of step 60 is kept" in output
     assert runner.losses(folder)[-1][1] is None

@@ -2,10 +2,10 @@ import jax.numpy as jnp
 import pytest
 from paxml import parameterized_experiment
 from praxis import layers, pax_fiddle
+from te_praxis.experiments import workloads
 
 from te_praxis import cli
 from te_praxis.cli import _arguments
-from te_praxis.experiments import workloads
 from te_praxis.job import experiment
 from te_praxis.layers import templates
 from tests.jobs.runner import WORKLOADS
@@ -39,20 +39,48 @@ def test_short_and_long_paths_beside_exp():
         "--fdl.rules.embed=None",
     )
     task = built.task()
-    scan, attention, mlp = (first(task, c) for c in (layers.StackedTransformerRepeated, layers.DotProductAttention, layers.TransformerFeedForward))
-    assert (scan.x_times, scan.checkpoint_policy, task.model.fprop_dtype) == (3, layers.AutodiffCheckpointType.SAVE_CONTEXT, jnp.bfloat16)
-    assert (attention.atten_logit_cap, attention.backend, mlp.backend, mlp.activation_tpl.cls) == (7.5, "reference", "auto", layers.SiLU)
-    assert task.model.lm_tpl.softmax_tpl.z_loss_weight == 1e-4 and built.train_datasets()[0].documents == 5
+    scan, attention, mlp = (
+        first(task, c)
+        for c in (
+            layers.StackedTransformerRepeated,
+            layers.DotProductAttention,
+            layers.TransformerFeedForward,
+        )
+    )
+    assert (scan.x_times, scan.checkpoint_policy, task.model.fprop_dtype) == (
+        3,
+        layers.AutodiffCheckpointType.SAVE_CONTEXT,
+        jnp.bfloat16,
+    )
+    assert (attention.atten_logit_cap, attention.backend, mlp.backend, mlp.activation_tpl.cls) == (
+        7.5,
+        "reference",
+        "auto",
+        layers.SiLU,
+    )
+    assert (
+        task.model.lm_tpl.softmax_tpl.z_loss_weight == 1e-4
+        and built.train_datasets()[0].documents == 5
+    )
     assert mlp.fp8.margin == 2 and mlp.weight_split_dims_mapping.ffn0 == [None, "mdl"]
 
 
 def parameterized():
     tiny = workloads.TinyGpt()
-    return pax_fiddle.Config(parameterized_experiment.ParameterizedExperiment, task=tiny.task(), train_datasets=tiny.datasets())
+    return pax_fiddle.Config(
+        parameterized_experiment.ParameterizedExperiment,
+        task=tiny.task(),
+        train_datasets=tiny.datasets(),
+    )
 
 
 def test_paxmls_fiddle_flags():
-    built = build(f"--fdl_config={__name__}.parameterized", "--fdl.train_datasets[0].documents=2", "--fdl.task.train.num_train_steps=9", "--fdl.norm.epsilon=0.1")
+    built = build(
+        f"--fdl_config={__name__}.parameterized",
+        "--fdl.train_datasets[0].documents=2",
+        "--fdl.task.train.num_train_steps=9",
+        "--fdl.norm.epsilon=0.1",
+    )
     assert (built.train_datasets()[0].documents, built.task().train.num_train_steps) == (2, 9)
     assert first(built.task(), layers.LayerNorm).epsilon == 0.1
 

@@ -22,7 +22,11 @@ BOTH = pytest.mark.parametrize("name", ["TinyGpt", "TinyLlama"])
 
 
 def resume(name, folder):
-    return ["train", f"--exp={WORKLOADS}.{name}Resumed", f"--job_log_dir={runner.unpack(name, folder)}"]
+    return [
+        "train",
+        f"--exp={WORKLOADS}.{name}Resumed",
+        f"--job_log_dir={runner.unpack(name, folder)}",
+    ]
 
 
 def assert_published_losses(name, folder, tolerance=1e-3):
@@ -46,30 +50,63 @@ def test_on_our_kernels_and_then_on_stock_layers(name, tmp_path):
     job = resume(name, tmp_path / "job")
     runner.run(*job, before=functools.partial(dump_programs, tmp_path / "fused"))
     assert_published_losses(name, tmp_path / "job")
-    runner.run(*job, "--stock", "--steps=71", before=functools.partial(dump_programs, tmp_path / "stock"))
+    runner.run(
+        *job, "--stock", "--steps=71", before=functools.partial(dump_programs, tmp_path / "stock")
+    )
     assert_still_learning(name, tmp_path / "job", 71)
-    fused, stock = ("".join(p.read_text() for p in (tmp_path / side).glob("*step_fn*")) for side in ("fused", "stock"))
+    fused, stock = (
+        "".join(p.read_text() for p in (tmp_path / side).glob("*step_fn*"))
+        for side in ("fused", "stock")
+    )
     assert all(f"te_praxis_{op}_backward" in fused for op in ("attention", "norm", "activation"))
     assert stock and "@te_praxis_" not in stock
 
 
 @BOTH
 def test_on_a_mesh_with_sequence_parallelism_and_overlap(name, tmp_path):
-    runner.run(*resume(name, tmp_path), "--fdl.ICI_MESH_SHAPE=[1,2,2]", "--sequence_parallel", "--overlap", devices=4)
+    runner.run(
+        *resume(name, tmp_path),
+        "--fdl.ICI_MESH_SHAPE=[1,2,2]",
+        "--sequence_parallel",
+        "--overlap",
+        devices=4,
+    )
     assert_published_losses(name, tmp_path)
 
 
 def test_on_two_processes_that_launch_starts(tmp_path):
-    flags = ["--fdl.ICI_MESH_SHAPE=[1,2,2]", "--fdl.HOST_BATCH=4", "--sequence_parallel", "--overlap"]
-    command = [sys.executable, "-m", "te_praxis.cli", "launch", "--processes=2", "--devices_per_process=2", "--", *resume("TinyGpt", tmp_path), *flags]
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "XDG_CACHE_HOME": str(tmp_path)})
+    flags = [
+        "--fdl.ICI_MESH_SHAPE=[1,2,2]",
+        "--fdl.HOST_BATCH=4",
+        "--sequence_parallel",
+        "--overlap",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "te_praxis.cli",
+        "launch",
+        "--processes=2",
+        "--devices_per_process=2",
+        "--",
+        *resume("TinyGpt", tmp_path),
+        *flags,
+    ]
+    result = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+    )
     assert result.returncode == 0, result.stderr
     assert "[rank 0] Finished at step 70" in result.stdout
     assert_published_losses("TinyGpt", tmp_path)
 
 
 def test_on_two_processes_with_an_explicit_coordinator(tmp_path):
-    flags = ["--fdl.ICI_MESH_SHAPE=[1,2,2]", "--fdl.HOST_BATCH=4", "--sequence_parallel", "--jax_fully_async_checkpoint"]
+    flags = [
+        "--fdl.ICI_MESH_SHAPE=[1,2,2]",
+        "--fdl.HOST_BATCH=4",
+        "--sequence_parallel",
+        "--jax_fully_async_checkpoint",
+    ]
     for host in runner.start_hosts(2, *resume("TinyLlama", tmp_path), *flags, devices=2):
         host.wait()
     assert_published_losses("TinyLlama", tmp_path)
@@ -81,16 +118,27 @@ def test_into_fp8_to_its_other_recipe_and_out_again(tmp_path):
     assert_published_losses("TinyGpt", tmp_path, tolerance=0.02)
     stored = StoredArrays.at(tmp_path / "checkpoints/checkpoint_00000070/state")
     states = [name for name in stored.names() if "fp8" in name]
-    assert states and all(name.startswith("mdl_vars") and stored.read(name)[:, :2].all() for name in states)
-    assert b"combined_qkv_gradient_scale" in b"".join(runner.files_of(tmp_path / "summaries").values())
+    assert states and all(
+        name.startswith("mdl_vars") and stored.read(name)[:, :2].all() for name in states
+    )
+    assert b"combined_qkv_gradient_scale" in b"".join(
+        runner.files_of(tmp_path / "summaries").values()
+    )
     runner.run(*job, "--fp8=current", "--steps=71")
     runner.run(*job, "--steps=72")
     assert_still_learning("TinyGpt", tmp_path, 72)
 
 
-@pytest.mark.parametrize(("name", "flags", "devices"), [("Ocdbt", ["--tensorstore_use_ocdbt"], 1), ("Msgpack", [], 2)])
+@pytest.mark.parametrize(
+    ("name", "flags", "devices"), [("Ocdbt", ["--tensorstore_use_ocdbt"], 1), ("Msgpack", [], 2)]
+)
 def test_the_other_layouts(name, flags, devices, tmp_path):
-    job = ["train", f"--exp=tests.fixtures.published.{name}", f"--job_log_dir={runner.unpack(name, tmp_path)}", *flags]
+    job = [
+        "train",
+        f"--exp=tests.fixtures.published.{name}",
+        f"--job_log_dir={runner.unpack(name, tmp_path)}",
+        *flags,
+    ]
     runner.run(*job, "--steps=5", devices=devices)
     assert_published_losses(name, tmp_path)
     assert "already at step 5" in runner.run(*job, "--steps=5", devices=devices)
@@ -99,9 +147,18 @@ def test_the_other_layouts(name, flags, devices, tmp_path):
 def test_restore_transformations(tmp_path):
     state = runner.unpack("Ocdbt", tmp_path) / "checkpoints/checkpoint_00000003/state"
     scale = StoredArrays.at(state).read("mdl_vars.params.lm.final_ln.scale")
-    wanted = train_states.TrainState(jax.ShapeDtypeStruct((), np.uint32), {"gain": jax.ShapeDtypeStruct(scale.shape, np.float32)}, [], ())
-    restore = functools.partial(checkpoints.PaxCheckpointHandler().restore, epath.Path(state), wanted)
-    renamed = ocp.Transform(original_key="mdl_vars/params/lm/final_ln/scale", value_fn=lambda x: x + 1)
+    wanted = train_states.TrainState(
+        jax.ShapeDtypeStruct((), np.uint32),
+        {"gain": jax.ShapeDtypeStruct(scale.shape, np.float32)},
+        [],
+        (),
+    )
+    restore = functools.partial(
+        checkpoints.PaxCheckpointHandler().restore, epath.Path(state), wanted
+    )
+    renamed = ocp.Transform(
+        original_key="mdl_vars/params/lm/final_ln/scale", value_fn=lambda x: x + 1
+    )
     found = restore(transforms={"mdl_vars/gain": renamed})
     np.testing.assert_array_equal(found.mdl_vars["gain"], scale + 1)
     assert found.step == 3

@@ -15,15 +15,23 @@ from tests.jobs.runner import WORKLOADS
 def test_a_job_learns_and_leaves_its_results(finished):
     lines = runner.metrics(finished)
     assert [line["step"] for line in lines] == list(range(1, 61))
-    assert lines[-1]["loss"] < 0.6 * lines[0]["loss"] and all(line["tokens_per_second"] > 0 for line in lines)
-    assert (finished / "checkpoints/checkpoint_00000060").is_dir() and any((finished / "summaries/train").iterdir())
+    assert lines[-1]["loss"] < 0.6 * lines[0]["loss"] and all(
+        line["tokens_per_second"] > 0 for line in lines
+    )
+    assert (finished / "checkpoints/checkpoint_00000060").is_dir() and any(
+        (finished / "summaries/train").iterdir()
+    )
     assert "PAX STATUS" in (finished / "train.log").read_text()
 
 
 def test_the_default_corpus_with_evaluation_and_a_cache_that_hits(tmp_path):
     flags = ["train", *runner.SMALL, "--steps=3", "--fdl.ICI_MESH_SHAPE=[1,2,1]"]
     output = runner.run(*flags, f"--job_log_dir={tmp_path}/a", devices=2)
-    assert "step 3  loss on held_out" in output and "Results are in" in output and len(output.splitlines()) < 15
+    assert (
+        "step 3  loss on held_out" in output
+        and "Results are in" in output
+        and len(output.splitlines()) < 15
+    )
     runner.run(*flags, f"--job_log_dir={tmp_path}/b", devices=2)
     assert "cache hit for 'jit__wrapped_step_fn'" in (tmp_path / "b/train.log").read_text()
 
@@ -31,7 +39,14 @@ def test_the_default_corpus_with_evaluation_and_a_cache_that_hits(tmp_path):
 def test_the_data_and_the_checkpoint_fit_another_mesh_and_host_count(text_job, finished, tmp_path):
     for host in runner.start_hosts(2, *text_job, f"--job_log_dir={tmp_path}", "--steps=5"):
         host.wait()
-    runner.run("train", f"--job_log_dir={tmp_path}", "--steps=10", "--fdl.ICI_MESH_SHAPE=[1,1,2]", "--context_parallel=ring", devices=2)
+    runner.run(
+        "train",
+        f"--job_log_dir={tmp_path}",
+        "--steps=10",
+        "--fdl.ICI_MESH_SHAPE=[1,1,2]",
+        "--context_parallel=ring",
+        devices=2,
+    )
     np.testing.assert_allclose(runner.losses(tmp_path), runner.losses(finished)[:10], rtol=1e-4)
 
 
@@ -40,28 +55,53 @@ def test_experts_across_two_processes(text_job, tmp_path):
     runner.run(*job, f"--job_log_dir={tmp_path}/one")
     for host in runner.start_hosts(2, *job, f"--job_log_dir={tmp_path}/two", devices=2):
         host.wait()
-    np.testing.assert_allclose(runner.losses(tmp_path / "two"), runner.losses(tmp_path / "one"), rtol=1e-5)
+    np.testing.assert_allclose(
+        runner.losses(tmp_path / "two"), runner.losses(tmp_path / "one"), rtol=1e-5
+    )
 
 
 def test_text_for_a_users_experiment_and_generating_from_it(text_job, tmp_path):
-    job = ["train", text_job[1], f"--exp={WORKLOADS}.TinyGpt", f"--job_log_dir={tmp_path}", "--steps=2"]
+    job = [
+        "train",
+        text_job[1],
+        f"--exp={WORKLOADS}.TinyGpt",
+        f"--job_log_dir={tmp_path}",
+        "--steps=2",
+    ]
     assert "has 256 tokens, more than the model's vocabulary of 96" in runner.run(*job, status=1)
     runner.run(*job, "--fdl.VOCAB_SIZE=256", "--fdl.NUM_LAYERS=1")
-    assert runner.run("generate", f"--job_log_dir={tmp_path}", "--prompt=red", "--max_tokens=3").startswith("red")
+    assert runner.run(
+        "generate", f"--job_log_dir={tmp_path}", "--prompt=red", "--max_tokens=3"
+    ).startswith("red")
 
 
 def test_an_encoder_decoder_trains_and_generates(text_job, tmp_path):
-    sizes = ["--fdl.NUM_HEADS=2", "--fdl.VOCAB_SIZE=256", "--fdl.ICI_MESH_SHAPE=[1,1,1]", "--fdl.SUMMARY_INTERVAL_STEPS=1"]
-    runner.run(*text_job, "--exp=EncoderDecoder220M", *sizes, "--steps=2", f"--job_log_dir={tmp_path}")
+    sizes = [
+        "--fdl.NUM_HEADS=2",
+        "--fdl.VOCAB_SIZE=256",
+        "--fdl.ICI_MESH_SHAPE=[1,1,1]",
+        "--fdl.SUMMARY_INTERVAL_STEPS=1",
+    ]
+    runner.run(
+        *text_job, "--exp=EncoderDecoder220M", *sizes, "--steps=2", f"--job_log_dir={tmp_path}"
+    )
     assert len(runner.losses(tmp_path)) == 2
-    assert runner.run("generate", f"--job_log_dir={tmp_path}", "--prompt=red", "--max_tokens=3").startswith("red")
+    assert runner.run(
+        "generate", f"--job_log_dir={tmp_path}", "--prompt=red", "--max_tokens=3"
+    ).startswith("red")
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--fdl.ICI_MESH_SHAPE=[1,2,2]"], "{'replica': 1, 'data': 2, 'mdl': 2} needs 4 devices, but there are 2"),
-        (["--fdl.ICI_MESH_SHAPE=[1,1,2]", "--fdl.MAX_SEQ_LEN=33", "--overlap"], "33, which does not divide into 2"),
+        (
+            ["--fdl.ICI_MESH_SHAPE=[1,2,2]"],
+            "{'replica': 1, 'data': 2, 'mdl': 2} needs 4 devices, but there are 2",
+        ),
+        (
+            ["--fdl.ICI_MESH_SHAPE=[1,1,2]", "--fdl.MAX_SEQ_LEN=33", "--overlap"],
+            "33, which does not divide into 2",
+        ),
         (["--fdl.attention.atten_logit_kap=1"], "Did you mean atten_logit_cap"),
         (["--exp=SmalLlama"], "Did you mean SmallLlama"),
         (["--stpes=3"], "stpes"),
@@ -69,43 +109,79 @@ def test_an_encoder_decoder_trains_and_generates(text_job, tmp_path):
     ],
 )
 def test_bad_input_is_named_before_anything_is_compiled(text_job, flags, message, tmp_path):
-    assert message in runner.run(*text_job, f"--job_log_dir={tmp_path}", *flags, devices=2, status=1)
+    assert message in runner.run(
+        *text_job, f"--job_log_dir={tmp_path}", *flags, devices=2, status=1
+    )
     assert not (tmp_path / "checkpoints").exists() and not (tmp_path / "job.json").exists()
 
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--fdl.ROPE_THETA=500", "max_timescale was 10000 and is now 500"), ("--fdl.NUM_LAYERS=2", "num_layers was 1 and is now 2"), ("--tokenizer={}/gpt2", "the tokenizer was bytes")],
+    [
+        ("--fdl.ROPE_THETA=500", "max_timescale was 10000 and is now 500"),
+        ("--fdl.NUM_LAYERS=2", "num_layers was 1 and is now 2"),
+        ("--tokenizer={}/gpt2", "the tokenizer was bytes"),
+    ],
 )
-def test_a_resume_with_another_model_or_tokenizer_is_refused(text_job, finished, flag, message, tmp_path):
+def test_a_resume_with_another_model_or_tokenizer_is_refused(
+    text_job, finished, flag, message, tmp_path
+):
     folder = shutil.copytree(finished, tmp_path / "job")
     flag = flag.format(runner.unpack("huggingface", tmp_path))
     assert message in runner.run(*text_job, f"--job_log_dir={folder}", "--steps=70", flag, status=1)
-    assert (folder / "job.json").read_text() == (finished / "job.json").read_text() and runner.losses(folder) == runner.losses(finished)
+    assert (folder / "job.json").read_text() == (
+        finished / "job.json"
+    ).read_text() and runner.losses(folder) == runner.losses(finished)
 
 
 def test_a_job_folder_of_format_1_goes_on_and_generates(tmp_path):
     """The fixture is never made again: every release must open it."""
     runner.unpack("job_format_1", tmp_path)
     expected = json.loads((tmp_path / "expected.json").read_text())
-    assert runner.run("generate", f"--job_log_dir={tmp_path}/job", "--prompt=red and", "--max_tokens=6") == expected["text"]
-    runner.run("train", f"--job_log_dir={tmp_path}/job", f"--data={tmp_path}/words.jsonl", "--fp8=delayed", "--steps=24")
+    assert (
+        runner.run(
+            "generate", f"--job_log_dir={tmp_path}/job", "--prompt=red and", "--max_tokens=6"
+        )
+        == expected["text"]
+    )
+    runner.run(
+        "train",
+        f"--job_log_dir={tmp_path}/job",
+        f"--data={tmp_path}/words.jsonl",
+        "--fp8=delayed",
+        "--steps=24",
+    )
     np.testing.assert_allclose(runner.losses(tmp_path / "job"), expected["losses"], rtol=5e-3)
 
 
 def test_an_absent_coordinator_times_out_with_its_address(tmp_path):
     address = runner.free_address()
     flags = [f"--server_addr={address}", "--num_hosts=2", "--host_idx=1", "--coordinator_timeout=1"]
-    assert f"no coordinator answered at {address}" in runner.run("train", f"--job_log_dir={tmp_path}", *flags, status=1)
+    assert f"no coordinator answered at {address}" in runner.run(
+        "train", f"--job_log_dir={tmp_path}", *flags, status=1
+    )
 
 
 def test_launch_stops_everything_and_names_the_rank_that_died(tmp_path):
     from te_praxis.job.folder import JobFolder
 
-    command = [sys.executable, "-m", "te_praxis.cli", "launch", "--processes=2", "--", "train", f"--job_log_dir={tmp_path}"]
+    command = [
+        sys.executable,
+        "-m",
+        "te_praxis.cli",
+        "launch",
+        "--processes=2",
+        "--",
+        "train",
+        f"--job_log_dir={tmp_path}",
+    ]
     with JobFolder(tmp_path).locked(rank=1):
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1 and "[rank 1] te-praxis: error: Another job" in result.stderr and "rank 1 exited with status 1" in result.stderr
+    assert (
+        result.returncode == 1
+        and "[rank 1] te-praxis: error: Another job" in result.stderr
+        and "rank 1 exited with status 1" in result.stderr
+    )
     with JobFolder(tmp_path).locked(rank=0):
         pass
 
@@ -115,11 +191,26 @@ def test_launch_stops_everything_and_names_the_rank_that_died(tmp_path):
     [
         ({"SLURM_NTASKS": "8"}, None, cluster.Cluster()),
         (
-            {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "8(x2)", "SLURM_JOB_ID": "123456", "SLURM_STEP_NODELIST": "gpu[03,07-09].ib,x"},
+            {
+                "SLURM_STEP_NUM_TASKS": "16",
+                "SLURM_PROCID": "9",
+                "SLURM_LOCALID": "1",
+                "SLURM_STEP_TASKS_PER_NODE": "8(x2)",
+                "SLURM_JOB_ID": "123456",
+                "SLURM_STEP_NODELIST": "gpu[03,07-09].ib,x",
+            },
             None,
             cluster.Cluster(16, 9, "gpu03.ib:23456", 1),
         ),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "first:99", cluster.Cluster(2, 1, "first:99")),
+        (
+            {
+                "OMPI_COMM_WORLD_SIZE": "2",
+                "OMPI_COMM_WORLD_RANK": "1",
+                "OMPI_COMM_WORLD_LOCAL_SIZE": "1",
+            },
+            "first:99",
+            cluster.Cluster(2, 1, "first:99"),
+        ),
     ],
     ids=["sbatch_without_srun", "srun", "mpirun"],
 )
@@ -129,13 +220,25 @@ def test_a_launchers_environment(environment, address, expected):
 
 def test_the_mixin_under_paxml_main(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import te_praxis\nfrom paxml import experiment_registry\nfrom te_praxis.experiments import workloads\n"
-        "@experiment_registry.register\nclass Fast(te_praxis.Accelerated, workloads.TinyGpt):\n    NUM_LAYERS, STEPS = 1, 2\n"
+        "import te_praxis\nfrom paxml import experiment_registry\nfrom te_praxis.experiments "
+        "import workloads\n"
+        "@experiment_registry.register\nclass Fast(te_praxis.Accelerated, workloads.TinyGpt):\n "
+        "   NUM_LAYERS, STEPS = 1, 2\n"
     )
-    command = [sys.executable, "-m", "te_praxis.compat", "paxml.main", "--exp=mine.Fast", f"--job_log_dir={tmp_path}"]
+    command = [
+        sys.executable,
+        "-m",
+        "te_praxis.compat",
+        "paxml.main",
+        "--exp=mine.Fast",
+        f"--job_log_dir={tmp_path}",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=os.environ)
     assert result.returncode == 0, result.stderr[-2000:]
-    assert "te_praxis.layers.attention/DotProductAttention" in (tmp_path / "model_params.txt").read_text()
+    assert (
+        "te_praxis.layers.attention/DotProductAttention"
+        in (tmp_path / "model_params.txt").read_text()
+    )
     assert (tmp_path / "checkpoints/checkpoint_00000002").is_dir()
 
 
@@ -146,8 +249,20 @@ def test_evaluation_by_paxmls_own_mode(text_job, finished, tmp_path):
 
 
 def test_explain_on_a_mesh_that_is_not_here():
-    sizes = ["--fdl.NUM_LAYERS=2", "--fdl.HIDDEN_DIMS=64", "--fdl.ICI_MESH_SHAPE=[1,2,2]", "--fdl.DCN_MESH_SHAPE=[4,1,1]", "--fdl.HOST_BATCH=16"]
-    output = runner.run("explain", f"--exp={WORKLOADS}.TinyGpt", *sizes, "--overlap", "--fdl.mlp.activation_tpl=praxis.layers.Tanh")
+    sizes = [
+        "--fdl.NUM_LAYERS=2",
+        "--fdl.HIDDEN_DIMS=64",
+        "--fdl.ICI_MESH_SHAPE=[1,2,2]",
+        "--fdl.DCN_MESH_SHAPE=[4,1,1]",
+        "--fdl.HOST_BATCH=16",
+    ]
+    output = runner.run(
+        "explain",
+        f"--exp={WORKLOADS}.TinyGpt",
+        *sizes,
+        "--overlap",
+        "--fdl.mlp.activation_tpl=praxis.layers.Tanh",
+    )
     for expected in (
         "DotProductAttention -> te_praxis.layers.DotProductAttention",
         "no kernel has the activation Tanh",
@@ -167,7 +282,14 @@ def test_doctor():
 
 
 def test_bench_writes_its_figures_and_its_chart(tmp_path):
-    runner.run("bench", "--suites=workloads", "--workloads=TinyGpt", "--rounds=1", f"--json={tmp_path}/b.json", f"--chart={tmp_path}/b.svg")
+    runner.run(
+        "bench",
+        "--suites=workloads",
+        "--workloads=TinyGpt",
+        "--rounds=1",
+        f"--json={tmp_path}/b.json",
+        f"--chart={tmp_path}/b.svg",
+    )
     (row,) = json.loads((tmp_path / "b.json").read_text())["suites"]["workloads"]
     assert row["gradient_error"] < 1e-3 and {"ours", "stock"} <= row["results"].keys()
     assert "stock Praxis" in (tmp_path / "b.svg").read_text()

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer
+from te_praxis.experiments import workloads
 
 import te_praxis
-from te_praxis.experiments import workloads
 from te_praxis.job.experiment import extend
 from te_praxis.parallel import mesh as meshes
 from tests.ops.harness import assert_close, float64, native_calls
@@ -23,14 +23,20 @@ def context(**hparams):
 
 def initial_variables(config, *args, **kwargs):
     with context():
-        init = jax.jit(lambda key: base_layer.instantiate(config).init({"params": key, "random": key}, *args, **kwargs))
+        init = jax.jit(
+            lambda key: base_layer.instantiate(config).init(
+                {"params": key, "random": key}, *args, **kwargs
+            )
+        )
         return init(jax.random.PRNGKey(0))
 
 
 def perturbed(variables):
     """Biases and scales start at constants, which would hide a mistake in either."""
     rng = np.random.default_rng(0)
-    return jax.tree.map(lambda x: (np.asarray(x) + 0.1 * rng.standard_normal(x.shape)).astype(x.dtype), variables)
+    return jax.tree.map(
+        lambda x: (np.asarray(x) + 0.1 * rng.standard_normal(x.shape)).astype(x.dtype), variables
+    )
 
 
 def first_leaf(outputs):
@@ -39,7 +45,10 @@ def first_leaf(outputs):
 
 def _placed(mesh, x, spec):
     """A dimension that its axes do not divide stays whole. Paxml would pad it."""
-    even = [axes if size % meshes.size(mesh, axes) == 0 else None for size, axes in zip(x.shape, spec, strict=False)]
+    even = [
+        axes if size % meshes.size(mesh, axes) == 0 else None
+        for size, axes in zip(x.shape, spec, strict=False)
+    ]
     return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*even)))
 
 
@@ -49,7 +58,9 @@ def step(config, variables, *args, pick=first_leaf, mesh=None, do_eval=False, **
 
     def loss(variables):
         with context(do_eval=do_eval):
-            outputs, state = layer.apply(variables, *args, mutable=MUTABLE, rngs={"random": jax.random.PRNGKey(1)}, **kwargs)
+            outputs, state = layer.apply(
+                variables, *args, mutable=MUTABLE, rngs={"random": jax.random.PRNGKey(1)}, **kwargs
+            )
         picked, aux = pick(outputs), jax.tree.leaves(state.get(base_layer.AUX_LOSS))
         weights = np.cos(np.arange(picked.size)).reshape(picked.shape)
         return jnp.sum(picked * weights) + sum(map(jnp.sum, aux)) * (picked.ndim > 0), (picked, aux)
@@ -58,7 +69,9 @@ def step(config, variables, *args, pick=first_leaf, mesh=None, do_eval=False, **
         if mesh:
             with context():
                 hparams = layer.abstract_init_with_metadata(*args, **kwargs)
-            specs = base_layer.var_partition_specs(hparams, config.ici_mesh_shape, config.mesh_axis_names)
+            specs = base_layer.var_partition_specs(
+                hparams, config.ici_mesh_shape, config.mesh_axis_names
+            )
             variables = jax.tree.map(functools.partial(_placed, mesh), variables, specs)
         compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(variables).compile()
         gradients, values = compiled(variables)
@@ -66,18 +79,31 @@ def step(config, variables, *args, pick=first_leaf, mesh=None, do_eval=False, **
 
 
 def assert_same_results(found, expected, tolerance=2e-5):
-    """Some gradients are zero but for rounding, such as a key bias's. They are judged as a whole."""
+    """Some gradients are zero but for rounding, such as a key bias's, so all share a scale."""
     assert_close(found[0], expected[0], tolerance)
     largest = max(np.abs(x).max() for x in jax.tree.leaves(float64(expected[1])))
     assert largest > 0
-    assert_close(*(jax.tree.map(lambda x: np.append(x, largest / 30), float64(r[1])) for r in (found, expected)), tolerance)
+    assert_close(
+        *(
+            jax.tree.map(lambda x: np.append(x, largest / 30), float64(r[1]))
+            for r in (found, expected)
+        ),
+        tolerance,
+    )
 
 
-def assert_matches_stock(config, *args, kernels, tolerance=2e-5, fused=None, pick=first_leaf, do_eval=False, **kwargs):
+def assert_matches_stock(
+    config, *args, kernels, tolerance=2e-5, fused=None, pick=first_leaf, do_eval=False, **kwargs
+):
     fused = fused or te_praxis.accelerate(config)
     variables = initial_variables(config, *args, **kwargs)
-    jax.tree.map(np.testing.assert_array_equal, initial_variables(fused, *args, **kwargs), variables)
-    (compiled, found), (_, expected) = (step(c, perturbed(variables), *args, pick=pick, do_eval=do_eval, **kwargs) for c in (fused, config))
+    jax.tree.map(
+        np.testing.assert_array_equal, initial_variables(fused, *args, **kwargs), variables
+    )
+    (compiled, found), (_, expected) = (
+        step(c, perturbed(variables), *args, pick=pick, do_eval=do_eval, **kwargs)
+        for c in (fused, config)
+    )
     assert set(kernels) <= set(native_calls(compiled))
     assert found[0][0].dtype == expected[0][0].dtype
     assert_same_results(found, expected, tolerance)
@@ -87,7 +113,17 @@ def assert_matches_stock(config, *args, kernels, tolerance=2e-5, fused=None, pic
 def tiny(name, **attributes):
     """A workload with one narrow layer, and its batch."""
     experiment = getattr(workloads, name)()
-    extend(experiment, **{"NUM_LAYERS": 1, "MODEL_DIMS": 32, "HIDDEN_DIMS": 48, "DIMS_PER_HEAD": 8, "VOCAB_SIZE": 40, **attributes})
+    extend(
+        experiment,
+        **{
+            "NUM_LAYERS": 1,
+            "MODEL_DIMS": 32,
+            "HIDDEN_DIMS": 48,
+            "DIMS_PER_HEAD": 8,
+            "VOCAB_SIZE": 40,
+            **attributes,
+        },
+    )
     return experiment.task().model, workloads.packed_batch(0, 4, 24, experiment.VOCAB_SIZE, 3)
 
 

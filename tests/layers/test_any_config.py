@@ -30,7 +30,8 @@ ATTENTIONS = st.one_of(
         use_rotary_position_emb=flag,
         ln_tpl=st.none() | st.builds(Config, st.just(layers.RmsNorm)),
         attention_extra_logit=one_of(None, 0.0, 1.5),
-        relative_bias_tpl=st.none() | st.builds(Config, st.just(layers.RelativeBias), bidirectional=flag),
+        relative_bias_tpl=st.none()
+        | st.builds(Config, st.just(layers.RelativeBias), bidirectional=flag),
         output_proj_use_nhd_shape=flag,
         zero_fully_masked=flag,
     ),
@@ -54,10 +55,18 @@ ATTENTIONS = st.one_of(
     ),
 )
 NORMS = st.one_of(
-    st.builds(Config, st.just(layers.LayerNorm), direct_scale=flag, use_bias=flag, epsilon=one_of(1e-6, 0.1)),
+    st.builds(
+        Config,
+        st.just(layers.LayerNorm),
+        direct_scale=flag,
+        use_bias=flag,
+        epsilon=one_of(1e-6, 0.1),
+    ),
     st.builds(Config, st.just(layers.RmsNorm), direct_scale=flag),
 )
-ACTIVATIONS = st.builds(Config, one_of(layers.GELU, layers.ReLU, layers.SiLU, layers.SquaredReLU)) | st.builds(Config, st.just(layers.GELU), approximate=st.just(False))
+ACTIVATIONS = st.builds(
+    Config, one_of(layers.GELU, layers.ReLU, layers.SiLU, layers.SquaredReLU)
+) | st.builds(Config, st.just(layers.GELU), approximate=st.just(False))
 MLPS = st.builds(
     Config,
     st.just(layers.TransformerFeedForward),
@@ -79,24 +88,56 @@ LAYERS = st.builds(
 
 
 def stack(layer, **fields):
-    sizes = {"model_dims": WIDTH, "hidden_dims": 24, "num_heads": 4, "dim_per_head": 6, "num_layers": 1}
-    return Config(layers.StackedTransformer, name="stack", transformer_layer_params_tpl=layer, **sizes | fields)
+    sizes = {
+        "model_dims": WIDTH,
+        "hidden_dims": 24,
+        "num_heads": 4,
+        "dim_per_head": 6,
+        "num_layers": 1,
+    }
+    return Config(
+        layers.StackedTransformer,
+        name="stack",
+        transformer_layer_params_tpl=layer,
+        **sizes | fields,
+    )
 
 
 @pytest.mark.parametrize("part", range(3))
 def test_a_stack_agrees_in_variables_outputs_and_gradients(part):
-    @settings(max_examples=7, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=7,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
     @given(LAYERS, flag, one_of("padded", "packed", "cross"))
     def check(layer, causal, kind):
-        config = stack(layer, mask_self_attention=causal, packed_input=kind == "packed", use_cross_attention=kind == "cross")
+        config = stack(
+            layer,
+            mask_self_attention=causal,
+            packed_input=kind == "packed",
+            use_cross_attention=kind == "cross",
+        )
         inputs = {"segment_pos": POSITIONS}
         if kind == "packed":
             inputs["segment_mask"] = attentions.segment_mask(SEGMENTS)
         if kind == "cross":  # the second example's source is all padding
             layer.cross_atten_tpl = Config(layers.DotProductAttention)
-            inputs |= {"cross_inputs": normal(1, BATCH, SOURCE, WIDTH), "cross_paddings": np.float32(np.arange(SOURCE) >= np.array([[5], [0]]))}
+            inputs |= {
+                "cross_inputs": normal(1, BATCH, SOURCE, WIDTH),
+                "cross_paddings": np.float32(np.arange(SOURCE) >= np.array([[5], [0]])),
+            }
         kernels = ["attention_backward", "norm_backward", "activation_backward"]
-        assert_matches_stock(config, normal(0, BATCH, LENGTH, WIDTH), np.float32(SEGMENTS == 0), kernels=kernels, tolerance=1e-4, **inputs)
+        assert_matches_stock(
+            config,
+            normal(0, BATCH, LENGTH, WIDTH),
+            np.float32(SEGMENTS == 0),
+            kernels=kernels,
+            tolerance=1e-4,
+            **inputs,
+        )
 
     seed(part)(check)()
 
@@ -104,8 +145,15 @@ def test_a_stack_agrees_in_variables_outputs_and_gradients(part):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=["f32", "bf16"])
 @pytest.mark.parametrize("fprop_dtype", [jnp.float32, jnp.bfloat16], ids=["f32", "bf16"])
 def test_weight_and_activation_dtypes(dtype, fprop_dtype):
-    config = stack(Config(layers.Transformer), mask_self_attention=True, dtype=dtype, fprop_dtype=fprop_dtype)
+    config = stack(
+        Config(layers.Transformer), mask_self_attention=True, dtype=dtype, fprop_dtype=fprop_dtype
+    )
     config.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl = Config(layers.GELU)
-    x, paddings = normal(0, BATCH, LENGTH, WIDTH, dtype=fprop_dtype), (SEGMENTS == 0).astype(fprop_dtype)
+    x, paddings = (
+        normal(0, BATCH, LENGTH, WIDTH, dtype=fprop_dtype),
+        (SEGMENTS == 0).astype(fprop_dtype),
+    )
     exact = dtype == fprop_dtype == jnp.float32
-    assert_matches_stock(config, x, paddings, kernels=["attention_backward"], tolerance=2e-5 if exact else 0.08)
+    assert_matches_stock(
+        config, x, paddings, kernels=["attention_backward"], tolerance=2e-5 if exact else 0.08
+    )

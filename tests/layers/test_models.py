@@ -11,7 +11,15 @@ from te_praxis import experiments, kernels
 from te_praxis import layers as fused
 from te_praxis.job.experiment import extend
 from te_praxis.layers import fallback, templates
-from tests.layers.harness import assert_matches_stock, context, initial_variables, perturbed, step, tiny, total_loss
+from tests.layers.harness import (
+    assert_matches_stock,
+    context,
+    initial_variables,
+    perturbed,
+    step,
+    tiny,
+    total_loss,
+)
 from tests.layers.test_any_config import SEGMENTS, stack
 from tests.ops.harness import assert_close, native_calls, normal
 
@@ -32,7 +40,9 @@ def test_language_models_hold_no_dense_mask_or_one_hot_ids(name):
 
 def test_a_callers_own_mask_is_obeyed():
     config, batch = tiny("TinyGpt")
-    batch.segment_mask = np.where(normal(0, 4, 1, 24, 24) > 0.3, py_utils.get_large_negative_number(jnp.float32), 0)
+    batch.segment_mask = np.where(
+        normal(0, 4, 1, 24, 24) > 0.3, py_utils.get_large_negative_number(jnp.float32), 0
+    )
     assert_matches_stock(config, batch, kernels=EVERY_OP, pick=total_loss)
 
 
@@ -46,14 +56,29 @@ def test_other_kinds_of_language_model(kind):
 
 def test_the_head_with_z_loss_and_smoothing_and_a_caller_who_reads_logits():
     config, batch = tiny("TinyLlama")
-    config.lm_tpl.softmax_tpl.set(z_loss_weight=0.1, label_smoothing_prob=0.1, soft_cap_logits=3.0, scale_before_logits=True)
+    config.lm_tpl.softmax_tpl.set(
+        z_loss_weight=0.1, label_smoothing_prob=0.1, soft_cap_logits=3.0, scale_before_logits=True
+    )
 
     def everything(predictions):
-        names = ("total_loss", "avg_xent", "z_loss", "accuracy", "per_example_xent", "per_example_argmax", "logits", "log_probs")
-        return jnp.concatenate([predictions[name].ravel() / predictions[name].size for name in names])
+        names = (
+            "total_loss",
+            "avg_xent",
+            "z_loss",
+            "accuracy",
+            "per_example_xent",
+            "per_example_argmax",
+            "logits",
+            "log_probs",
+        )
+        return jnp.concatenate(
+            [predictions[name].ravel() / predictions[name].size for name in names]
+        )
 
     config.return_predictions = True
-    assert_matches_stock(config, batch, kernels=EVERY_OP, pick=lambda outputs: everything(outputs[1]))
+    assert_matches_stock(
+        config, batch, kernels=EVERY_OP, pick=lambda outputs: everything(outputs[1])
+    )
     assert_matches_stock(config, batch, kernels=EVERY_OP, pick=total_loss)
 
 
@@ -64,7 +89,12 @@ def test_an_encoder_decoder_with_relative_biases():
     _, rows = tiny("TinyGpt")
     half = rows.FilterKeyVal(lambda name, _: not name.startswith("segment"))
     batch = py_utils.NestedMap(src=half.Transform(lambda x: x[:, 9:]), tgt=half)
-    assert_matches_stock(experiment.task().model, batch, kernels=[*EVERY_OP, "attention_bias_gradient"], pick=total_loss)
+    assert_matches_stock(
+        experiment.task().model,
+        batch,
+        kernels=[*EVERY_OP, "attention_bias_gradient"],
+        pick=total_loss,
+    )
 
 
 def test_changing_one_document_changes_no_other_documents_outputs_or_gradients():
@@ -76,12 +106,18 @@ def test_changing_one_document_changes_no_other_documents_outputs_or_gradients()
     def of_the_others(ids):
         def loss(variables):
             with context():
-                found = model.apply(variables, py_utils.NestedMap(batch, ids=ids, weights=batch.weights * others), method="compute_predictions")
+                found = model.apply(
+                    variables,
+                    py_utils.NestedMap(batch, ids=ids, weights=batch.weights * others),
+                    method="compute_predictions",
+                )
             return found.total_loss, found.logits
 
         return jax.grad(loss, has_aux=True)(variables)
 
-    (gradients, logits), (new_gradients, new_logits) = map(of_the_others, (batch.ids, np.where(others, batch.ids, 7)))
+    (gradients, logits), (new_gradients, new_logits) = map(
+        of_the_others, (batch.ids, np.where(others, batch.ids, 7))
+    )
     np.testing.assert_array_equal(logits[others], new_logits[others])
     jax.tree.map(np.testing.assert_array_equal, gradients, new_gradients)
     assert (logits[~others] != new_logits[~others]).any()
@@ -90,13 +126,21 @@ def test_changing_one_document_changes_no_other_documents_outputs_or_gradients()
 def test_templates_chosen_by_hand_in_a_stock_layer():
     config = stack(Config(layers.Transformer), mask_self_attention=True)
     by_hand = config.clone()
-    by_hand.transformer_layer_params_tpl.set(ln_tpl=Config(fused.LayerNorm), tr_atten_tpl=Config(fused.DotProductAttention), tr_fflayer_tpl=Config(fused.MLP))
+    by_hand.transformer_layer_params_tpl.set(
+        ln_tpl=Config(fused.LayerNorm),
+        tr_atten_tpl=Config(fused.DotProductAttention),
+        tr_fflayer_tpl=Config(fused.MLP),
+    )
     assert_matches_stock(config, X, PADDINGS, kernels=EVERY_OP[:3], fused=by_hand)
 
 
 def test_attention_probabilities_reach_a_caller():
-    config = Config(layers.DotProductAttention, name="attention", input_dim=16, hidden_dim=16, num_heads=2)
-    assert_matches_stock(config, X, X, X, attentions.causal_mask(X), kernels=[], pick=lambda outputs: outputs[1])
+    config = Config(
+        layers.DotProductAttention, name="attention", input_dim=16, hidden_dim=16, num_heads=2
+    )
+    assert_matches_stock(
+        config, X, X, X, attentions.causal_mask(X), kernels=[], pick=lambda outputs: outputs[1]
+    )
 
 
 class DoubledAttention(layers.DotProductAttention):
@@ -109,9 +153,15 @@ class ReversedLayer(layers.Transformer):
         return super().__call__(inputs, paddings, attention_mask[..., ::-1], *args, **kwargs)
 
 
-@pytest.mark.parametrize("layer", [Config(layers.Transformer, tr_atten_tpl=Config(DoubledAttention)), Config(ReversedLayer)], ids=["attention", "layer"])
+@pytest.mark.parametrize(
+    "layer",
+    [Config(layers.Transformer, tr_atten_tpl=Config(DoubledAttention)), Config(ReversedLayer)],
+    ids=["attention", "layer"],
+)
 def test_a_users_subclass_keeps_its_behaviour(layer):
-    assert_matches_stock(stack(layer, mask_self_attention=True), X, PADDINGS, kernels=["norm_backward"])
+    assert_matches_stock(
+        stack(layer, mask_self_attention=True), X, PADDINGS, kernels=["norm_backward"]
+    )
 
 
 def test_what_cannot_be_fused_stays_stock_and_says_why():
@@ -126,7 +176,14 @@ def test_what_cannot_be_fused_stays_stock_and_says_why():
 
 
 def test_dropout_and_drop_path_outside_attention_draw_as_stock_does():
-    config = stack(Config(layers.Transformer), num_layers=2, residual_dropout_prob=0.3, relu_dropout_prob=0.2, residual_droppath_prob=0.5, input_dropout_prob=0.1)
+    config = stack(
+        Config(layers.Transformer),
+        num_layers=2,
+        residual_dropout_prob=0.3,
+        relu_dropout_prob=0.2,
+        residual_droppath_prob=0.5,
+        input_dropout_prob=0.1,
+    )
     assert_matches_stock(config, X, PADDINGS, kernels=EVERY_OP[:3])
 
 
@@ -134,9 +191,15 @@ def test_attention_dropout_is_off_in_evaluation_and_agrees_with_remat():
     config = stack(Config(layers.Transformer), atten_dropout_prob=0.4)
     assert_matches_stock(config, X, PADDINGS, kernels=EVERY_OP[:3], do_eval=True)
     variables, ours = initial_variables(config, X, PADDINGS), te_praxis.accelerate(config)
-    plain, recomputed, evaluated = (step(ours.clone().set(remat=remat), variables, X, PADDINGS, do_eval=e)[1] for remat, e in ((False, False), (True, False), (False, True)))
+    plain, recomputed, evaluated = (
+        step(ours.clone().set(remat=remat), variables, X, PADDINGS, do_eval=e)[1]
+        for remat, e in ((False, False), (True, False), (False, True))
+    )
     assert_close(recomputed[0], plain[0], 1e-5)
-    assert_close(*(r[1]["params"]["x_layers_0"]["self_attention"]["query"] for r in (recomputed, plain)), 1e-5)
+    assert_close(
+        *(r[1]["params"]["x_layers_0"]["self_attention"]["query"] for r in (recomputed, plain)),
+        1e-5,
+    )
     assert np.abs(plain[0][0] - evaluated[0][0]).max() > 0.01
 
 
@@ -152,7 +215,11 @@ def test_summaries_are_stocks(verbosity):
     variables = initial_variables(config, batch)
     with context(summary_verbosity=verbosity):
         found, expected = (
-            jax.jit(lambda v, c=c: base_layer.instantiate(c).apply(v, batch, mutable=[base_layer.SUMMARIES])[1])(variables)
+            jax.jit(
+                lambda v, c=c: base_layer.instantiate(c).apply(
+                    v, batch, mutable=[base_layer.SUMMARIES]
+                )[1]
+            )(variables)
             for c in (te_praxis.accelerate(config), config)
         )
     assert_close(found, expected, 1e-4)

@@ -8,27 +8,62 @@ from praxis.pax_fiddle import Config
 import te_praxis
 from te_praxis import layers as fused
 from te_praxis.layers import fallback
-from tests.layers.harness import assert_matches_stock, assert_same_results, context, initial_variables, perturbed, step
+from tests.layers.harness import (
+    assert_matches_stock,
+    assert_same_results,
+    context,
+    initial_variables,
+    perturbed,
+    step,
+)
 from tests.ops.harness import assert_close, native_calls, normal
 from tests.parallel.meshes import mesh_of, shapes
 
-WIDTH, KERNELS = 10, ["gather_rows", "gather_dots", "grouped_product", "grouped_transposed_product", "grouped_outer"]
+WIDTH, KERNELS = (
+    10,
+    [
+        "gather_rows",
+        "gather_dots",
+        "grouped_product",
+        "grouped_transposed_product",
+        "grouped_outer",
+    ],
+)
 X, PADDINGS = normal(0, 4, 16, WIDTH), np.float32(np.arange(16) >= np.array([[16], [9], [12], [2]]))
 
 
 def mixture(cls, **fields):
-    return Config(cls, name="moe", **{"input_dims": WIDTH, "hidden_dims": 12, "num_experts": 4, "num_groups": 2, **fields})
+    return Config(
+        cls,
+        name="moe",
+        **{"input_dims": WIDTH, "hidden_dims": 12, "num_experts": 4, "num_groups": 2, **fields},
+    )
 
 
 def summaries(config, variables):
     with context():
-        run = jax.jit(lambda v: base_layer.instantiate(config).apply(v, X, PADDINGS, mutable=[base_layer.SUMMARIES])[1])
-        return {name.removesuffix("_scalar"): x for name, x in run(variables)[base_layer.SUMMARIES].items()}
+        run = jax.jit(
+            lambda v: base_layer.instantiate(config).apply(
+                v, X, PADDINGS, mutable=[base_layer.SUMMARIES]
+            )[1]
+        )
+        return {
+            name.removesuffix("_scalar"): x
+            for name, x in run(variables)[base_layer.SUMMARIES].items()
+        }
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"unadjusted_expert_capacity_factor": 0.5, "use_gated_activation": True, "gating_logit_cap": 1.0, "min_group_size": 64}],
+    [
+        {},
+        {
+            "unadjusted_expert_capacity_factor": 0.5,
+            "use_gated_activation": True,
+            "gating_logit_cap": 1.0,
+            "min_group_size": 64,
+        },
+    ],
     ids=["default", "gated_with_drops"],
 )
 def test_stocks_layer_keeps_its_gating_drops_and_loss(fields):
@@ -43,7 +78,12 @@ def test_stocks_layer_keeps_its_gating_drops_and_loss(fields):
 
 def test_other_gating_stays_stock_and_is_reported():
     with fallback.collecting() as reasons:
-        assert_matches_stock(mixture(layers.TransformerFeedForwardMoe, gating_func="expert_choice"), X, PADDINGS, kernels=["norm_forward"])
+        assert_matches_stock(
+            mixture(layers.TransformerFeedForwardMoe, gating_func="expert_choice"),
+            X,
+            PADDINGS,
+            kernels=["norm_forward"],
+        )
     assert "gating_func is 'expert_choice'" in reasons[0][1]
 
 
@@ -52,7 +92,9 @@ def dense_reference(config, theta):
     real, k, count = PADDINGS == 0, config.top_k, config.num_experts
 
     def loss(theta):
-        x = (X - X.mean(-1, keepdims=True)) / np.sqrt(X.var(-1, keepdims=True) + 1e-6) * (1 + theta["layer_norm"]["scale"]) + theta["layer_norm"]["bias"]
+        x = (X - X.mean(-1, keepdims=True)) / np.sqrt(X.var(-1, keepdims=True) + 1e-6) * (
+            1 + theta["layer_norm"]["scale"]
+        ) + theta["layer_norm"]["bias"]
         logits = x @ theta["gate"]
         scores = jax.nn.softmax(logits) if config.score == "softmax" else jax.nn.sigmoid(logits)
         ranked = jax.nn.one_hot(jnp.argsort(-logits)[..., :k], count) * real[..., None, None]
@@ -65,11 +107,24 @@ def dense_reference(config, theta):
         def expert(gate, up, down):
             return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
-        y = jnp.einsum("ebtd,bte->btd", jax.vmap(expert)(theta["wi_gate_0"], theta["wi_0"], theta["wo_0"]), gates)
-        y += expert(theta["shared_wi_gate"], theta["shared_wi"], theta["shared_wo"]) if config.shared_hidden_dims else 0
+        y = jnp.einsum(
+            "ebtd,bte->btd",
+            jax.vmap(expert)(theta["wi_gate_0"], theta["wi_0"], theta["wo_0"]),
+            gates,
+        )
+        y += (
+            expert(theta["shared_wi_gate"], theta["shared_wi"], theta["shared_wo"])
+            if config.shared_hidden_dims
+            else 0
+        )
         y = X + y * real[..., None]
         shares = (scores / scores.sum(-1, keepdims=True))[real].mean(0)
-        aux = [0.01 * count * jnp.sum(ranked.sum((0, 1, 2)) / ranked.sum() * shares), 1.0, 0.1 * jnp.mean(jax.nn.logsumexp(logits, -1)[real] ** 2), 1.0]
+        aux = [
+            0.01 * count * jnp.sum(ranked.sum((0, 1, 2)) / ranked.sum() * shares),
+            1.0,
+            0.1 * jnp.mean(jax.nn.logsumexp(logits, -1)[real] ** 2),
+            1.0,
+        ]
         return jnp.sum(y * np.cos(np.arange(y.size)).reshape(y.shape)) + sum(aux), (y, aux)
 
     gradients, values = jax.jit(jax.grad(loss, has_aux=True))(theta)
@@ -77,12 +132,24 @@ def dense_reference(config, theta):
 
 
 def top_k(**fields):
-    return mixture(fused.MixtureOfExperts, use_gated_activation=True, activation_tpl=Config(layers.SiLU), z_loss_weight=0.1, **fields)
+    return mixture(
+        fused.MixtureOfExperts,
+        use_gated_activation=True,
+        activation_tpl=Config(layers.SiLU),
+        z_loss_weight=0.1,
+        **fields,
+    )
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"top_k": 3, "score": "sigmoid", "shared_hidden_dims": 6}, {"top_k": 1, "normalize_gates": False}, {"capacity_factor": 0.6}, {"top_k": 4}],
+    [
+        {},
+        {"top_k": 3, "score": "sigmoid", "shared_hidden_dims": 6},
+        {"top_k": 1, "normalize_gates": False},
+        {"capacity_factor": 0.6},
+        {"top_k": 4},
+    ],
     ids=["dropless", "sigmoid_shared", "switch", "capacity", "all_experts"],
 )
 def test_top_k_equals_a_dense_reference(fields):
@@ -98,24 +165,35 @@ def test_one_expert_with_every_token_and_the_others_with_none():
     variables = initial_variables(config, X, PADDINGS)
     variables["params"]["layer_norm"]["bias"] += 3
     variables["params"]["gate"] = jnp.zeros((WIDTH, 4)).at[:, 2].set(0.1)
-    assert_same_results(step(config, variables, X, PADDINGS)[1], dense_reference(config, variables["params"]))
+    assert_same_results(
+        step(config, variables, X, PADDINGS)[1], dense_reference(config, variables["params"])
+    )
     found = summaries(config, variables)
     assert (found["max_expert_load"], found["min_expert_load"], found["drop_rate"]) == (4, 0, 0)
 
 
 def on_mesh(config, shape, **options):
-    config = config.clone().set(ici_mesh_shape=list(shape), mesh_axis_names=["replica", "data", "mdl"])
-    return te_praxis.accelerate(config, **options), mesh_of(**dict(zip(config.mesh_axis_names, shape, strict=True)))
+    config = config.clone().set(
+        ici_mesh_shape=list(shape), mesh_axis_names=["replica", "data", "mdl"]
+    )
+    return te_praxis.accelerate(config, **options), mesh_of(
+        **dict(zip(config.mesh_axis_names, shape, strict=True))
+    )
 
 
-@pytest.mark.parametrize(("shape", "rules"), [((1, 4, 1), "ep"), ((2, 2, 2), "tp"), ((1, 2, 2), "tp_sp"), ((1, 2, 2), "cp")])
+@pytest.mark.parametrize(
+    ("shape", "rules"),
+    [((1, 4, 1), "ep"), ((2, 2, 2), "tp"), ((1, 2, 2), "tp_sp"), ((1, 2, 2), "cp")],
+)
 def test_expert_parallelism_equals_the_reference_and_gathers_no_tokens(shape, rules):
     config = top_k(capacity_factor=1.0)
     variables = perturbed(initial_variables(config, X, PADDINGS))
     sharded, mesh = on_mesh(config, shape, rules=rules)
     compiled, found = step(sharded, variables, X, PADDINGS, mesh=mesh)
     assert_same_results(found, dense_reference(config, variables["params"]))
-    assert sum(shape[-1] == WIDTH for shape in shapes(compiled, "all-to-all")) == 4 * shape[1]  # a part for each peer
+    assert (
+        sum(shape[-1] == WIDTH for shape in shapes(compiled, "all-to-all")) == 4 * shape[1]
+    )  # a part for each peer
     tokens = [shape for shape in shapes(compiled, "all-gather") if shape[-1] == WIDTH]
     # Sequence parallelism gathers a row's tokens for the tensor axis, as it does for a dense MLP.
     assert set(tokens) == ({(2, 16, WIDTH)} if rules == "tp_sp" else set())
@@ -125,7 +203,9 @@ def test_stocks_layer_converted_on_a_mesh():
     config = mixture(layers.TransformerFeedForwardMoe, unadjusted_expert_capacity_factor=1.0)
     variables = perturbed(initial_variables(config, X, PADDINGS))
     sharded, mesh = on_mesh(config, (1, 2, 2), rules="tp")
-    assert_same_results(step(sharded, variables, X, PADDINGS, mesh=mesh)[1], step(config, variables, X, PADDINGS)[1])
+    assert_same_results(
+        step(sharded, variables, X, PADDINGS, mesh=mesh)[1], step(config, variables, X, PADDINGS)[1]
+    )
 
 
 def test_fp8_experts_are_close_to_exact_ones():

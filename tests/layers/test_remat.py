@@ -25,8 +25,14 @@ def loss_of(name, policy, *, fused):
 
 def saved_for_each_layer(name, policy, *, fused):
     """The sizes of the activations that the scan stacks."""
-    shapes = (aval.shape for aval, source in saved_residuals(*loss_of(name, policy, fused=fused)) if "argument" not in source)
-    return collections.Counter(tuple(sorted(shape[1:])) for shape in shapes if shape[:1] == (3,) and 24 in shape)
+    shapes = (
+        aval.shape
+        for aval, source in saved_residuals(*loss_of(name, policy, fused=fused))
+        if "argument" not in source
+    )
+    return collections.Counter(
+        tuple(sorted(shape[1:])) for shape in shapes if shape[:1] == (3,) and 24 in shape
+    )
 
 
 BY_NAME = [
@@ -39,18 +45,28 @@ BY_NAME = [
 ]
 
 
-@pytest.mark.parametrize(("name", "policy"), [*(("TinyGpt", p) for p in BY_NAME), ("TinyLlama", Policy.SAVE_DOT_EXCEPT_LOGITS)])
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [*(("TinyGpt", p) for p in BY_NAME), ("TinyLlama", Policy.SAVE_DOT_EXCEPT_LOGITS)],
+)
 def test_a_policy_saves_what_it_saves_in_stock(name, policy):
     ours, stock = (saved_for_each_layer(name, policy, fused=fused) for fused in (True, False))
     del ours[4, 4, 24]  # the log-sum-exp, which goes with the context
 
     def elements(saved):
-        return sum(count * jax.numpy.prod(jax.numpy.array(shape)).item() for shape, count in saved.items())
+        return sum(
+            count * jax.numpy.prod(jax.numpy.array(shape)).item() for shape, count in saved.items()
+        )
 
     assert elements(ours) == elements(stock) > 0
 
 
-@pytest.mark.parametrize(("policy", "count"), [(Policy.SAVE_NOTHING, 2), (Policy.SAVE_CONTEXT, 1), (Policy.SAVE_CONTEXT_AND_OUT_PROJ, 1)])
+@pytest.mark.parametrize(
+    ("policy", "count"),
+    [(Policy.SAVE_NOTHING, 2), (Policy.SAVE_CONTEXT, 1), (Policy.SAVE_CONTEXT_AND_OUT_PROJ, 1)],
+)
 def test_saving_the_context_spares_the_second_attention_forward(policy, count):
     loss, variables = loss_of("TinyLlama", policy, fused=True)
-    assert [choice.kernel for choice in kernels.choices(jax.grad(loss), variables)].count("attention_forward") == count
+    assert [choice.kernel for choice in kernels.choices(jax.grad(loss), variables)].count(
+        "attention_forward"
+    ) == count

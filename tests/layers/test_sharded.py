@@ -1,6 +1,7 @@
 """Whole models on meshes, against stock on one device, and what they send."""
 
 import functools
+import re
 
 import pytest
 from praxis import layers
@@ -10,7 +11,14 @@ import te_praxis
 from te_praxis import parallel
 from te_praxis.layers import templates
 from te_praxis.parallel import traffic
-from tests.layers.harness import assert_same_results, initial_variables, perturbed, step, tiny, total_loss
+from tests.layers.harness import (
+    assert_same_results,
+    initial_variables,
+    perturbed,
+    step,
+    tiny,
+    total_loss,
+)
 from tests.layers.test_any_config import stack
 from tests.ops.harness import native_calls, normal
 from tests.parallel.meshes import mesh_of, shapes
@@ -35,17 +43,40 @@ def on_one_device(name):
         ("TinyLlama", (1, 1, 4), {"sequence_parallel": True}),
         ("TinyLlama", (1, 2, 2), {"context_parallel": "ring"}),
         ("TinyGpt", (1, 1, 4), {"context_parallel": "all_gather", "rules": "cp"}),
-        ("TinyLlama", (1, 2, 2), {"context_parallel": "ring", "overlap": True, "rules": parallel.AxisRules(sequence="data", heads="mdl", mlp="mdl", vocab="mdl")}),
+        (
+            "TinyLlama",
+            (1, 2, 2),
+            {
+                "context_parallel": "ring",
+                "overlap": True,
+                "rules": parallel.AxisRules(sequence="data", heads="mdl", mlp="mdl", vocab="mdl"),
+            },
+        ),
     ],
-    ids=["own", "tp", "fsdp", "sp", "overlap", "gqa_overlap", "fewer_kv_heads_than_shards", "ring", "all_gather", "ring_and_overlap"],
+    ids=[
+        "own",
+        "tp",
+        "fsdp",
+        "sp",
+        "overlap",
+        "gqa_overlap",
+        "fewer_kv_heads_than_shards",
+        "ring",
+        "all_gather",
+        "ring_and_overlap",
+    ],
 )
 def test_a_model_equals_stock_on_one_device(name, shape, options):
     config, batch = tiny(name, NUM_LAYERS=2, ICI_MESH_SHAPE=list(shape))
     variables, expected = on_one_device(name)
     mesh = mesh_of(**dict(zip(config.mesh_axis_names, shape, strict=True)))
-    compiled, found = step(te_praxis.accelerate(config, **options), variables, batch, pick=total_loss, mesh=mesh)
+    compiled, found = step(
+        te_praxis.accelerate(config, **options), variables, batch, pick=total_loss, mesh=mesh
+    )
     assert_same_results(found, expected)
-    assert {"attention_backward", "activation_backward", "cross_entropy_gradient"} <= set(native_calls(compiled))
+    assert {"attention_backward", "activation_backward", "cross_entropy_gradient"} <= set(
+        native_calls(compiled)
+    )
 
 
 BATCH, LENGTH, WIDTH = 2, 52, 16
@@ -53,10 +84,21 @@ BATCH, LENGTH, WIDTH = 2, 52, 16
 
 def one_layer(dp, **options):
     """No other array has the dimension of 52 tokens, or of a shard of them."""
-    config = stack(Config(layers.Transformer), mask_self_attention=True, ici_mesh_shape=[1, dp, 2], mesh_axis_names=["replica", "data", "mdl"])
+    config = stack(
+        Config(layers.Transformer),
+        mask_self_attention=True,
+        ici_mesh_shape=[1, dp, 2],
+        mesh_axis_names=["replica", "data", "mdl"],
+    )
     x, paddings = normal(0, BATCH, LENGTH, WIDTH), normal(0, BATCH, LENGTH) * 0
     variables = perturbed(initial_variables(config, x, paddings))
-    compiled, found = step(te_praxis.accelerate(config, rules="tp_sp", **options), variables, x, paddings, mesh=mesh_of(replica=1, data=dp, mdl=2))
+    compiled, found = step(
+        te_praxis.accelerate(config, rules="tp_sp", **options),
+        variables,
+        x,
+        paddings,
+        mesh=mesh_of(replica=1, data=dp, mdl=2),
+    )
     assert_same_results(found, step(config, variables, x, paddings)[1])
     activations = {}
     for collective in traffic.collectives(compiled.as_text()):
@@ -82,16 +124,33 @@ def test_a_sequence_that_does_not_divide_is_reported_with_its_numbers():
     config, batch = tiny("TinyGpt", ICI_MESH_SHAPE=[1, 1, 4])
     batch = batch.Transform(lambda x: x[:, :22])
     with pytest.raises(ValueError, match="sequence length is 22, which does not divide into 4"):
-        step(te_praxis.accelerate(config, sequence_parallel=True), initial_variables(config, batch), batch, pick=total_loss, mesh=mesh_of(replica=1, data=1, mdl=4))
+        step(
+            te_praxis.accelerate(config, sequence_parallel=True),
+            initial_variables(config, batch),
+            batch,
+            pick=total_loss,
+            mesh=mesh_of(replica=1, data=1, mdl=4),
+        )
 
 
 def pipelined(microbatches=2, mdl=2):
     config, batch = tiny("TinyGpt", NUM_LAYERS=2)
     lm = config.lm_tpl
-    lm.stacked_transformer_tpl = Config(layers.PipelinedTransformer, pipeline_stage=lm.stacked_transformer_tpl, num_pipeline_stages=2, num_pipeline_microbatches=microbatches)
+    lm.stacked_transformer_tpl = Config(
+        layers.PipelinedTransformer,
+        pipeline_stage=lm.stacked_transformer_tpl,
+        num_pipeline_stages=2,
+        num_pipeline_microbatches=microbatches,
+    )
     lm.stacked_transformer_tpl.weight_split_dims_mapping.stages = ["stage"]
-    for node in templates.of_class(config, layers.LanguageModel, layers.TransformerLm, layers.FullSoftmax):
-        node.set(ici_mesh_shape=[2, 1, 1, mdl], dcn_mesh_shape=None, mesh_axis_names=["stage", "replica", "data", "mdl"])
+    for node in templates.of_class(
+        config, layers.LanguageModel, layers.TransformerLm, layers.FullSoftmax
+    ):
+        node.set(
+            ici_mesh_shape=[2, 1, 1, mdl],
+            dcn_mesh_shape=None,
+            mesh_axis_names=["stage", "replica", "data", "mdl"],
+        )
     return config, batch, mesh_of(stage=2, replica=1, data=1, mdl=mdl)
 
 
@@ -102,11 +161,22 @@ def stock_pipeline():
     return variables, step(config, variables, batch, pick=total_loss)[1]
 
 
-@pytest.mark.parametrize("options", [{}, {"rules": "pipeline", "sequence_parallel": True}, {"overlap": True}], ids=["own", "sp", "overlap"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rules": "pipeline", "sequence_parallel": True}, {"overlap": True}],
+    ids=["own", "sp", "overlap"],
+)
 def test_a_pipeline_of_scanned_stages(options):
     config, batch, mesh = pipelined()
     variables, expected = stock_pipeline()
-    compiled, found = step(te_praxis.accelerate(config, **options), variables, batch, pick=total_loss, mesh=mesh)
+    compiled, found = step(
+        te_praxis.accelerate(config, **options), variables, batch, pick=total_loss, mesh=mesh
+    )
     assert_same_results(found, expected)
-    assert "attention_backward" in native_calls(compiled) and "24,24]" not in compiled.as_text()
-    assert not [shape for shape in shapes(compiled, "all-gather") if shape[:1] == (2,) and shape[-2:] == (4, 8) and 24 in shape]
+    assert "attention_backward" in native_calls(compiled)
+    assert not re.search(r"(,[124]){2},24,24]", compiled.as_text())  # no [.., heads, T, S]
+    assert not [
+        shape
+        for shape in shapes(compiled, "all-gather")
+        if shape[:1] == (2,) and shape[-2:] == (4, 8) and 24 in shape
+    ]

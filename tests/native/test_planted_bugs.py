@@ -9,13 +9,20 @@ from te_praxis import ops
 from tests.emulator import backend as emulator
 from tests.ops.harness import normal
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64")]
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator needs x86-64"),
+]
 
 
-@pytest.mark.parametrize(("bug", "report"), [("missing_barrier", "data race"), ("overrun", "heap-buffer-overflow")])
+@pytest.mark.parametrize(
+    ("bug", "report"), [("missing_barrier", "data race"), ("overrun", "heap-buffer-overflow")]
+)
 def test_a_planted_bug_fails_the_replay(tmp_path, bug, report):
     with emulator.recording(tmp_path / "calls"), jax.default_device(jax.devices("cpu")[0]):
-        gradient = jax.grad(lambda gamma: ops.rms_norm(normal(0, 200, 37), gamma, backend="emulated").sum())
+        gradient = jax.grad(
+            lambda gamma: ops.rms_norm(normal(0, 200, 37), gamma, backend="emulated").sum()
+        )
         gradient(normal(1, 37)).block_until_ready()
     emulator.assert_clean_under_sanitizers(tmp_path / "calls")
     result = emulator.replay(bug, tmp_path / "calls")

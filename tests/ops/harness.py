@@ -22,11 +22,15 @@ def float64(tree):
 
 def assert_close(actual, expected, tolerance, name=""):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    pairs = zip(jax.tree.leaves_with_path(float64(actual)), jax.tree.leaves(float64(expected)), strict=True)
+    pairs = zip(
+        jax.tree.leaves_with_path(float64(actual)), jax.tree.leaves(float64(expected)), strict=True
+    )
     for (path, a), e in pairs:
         assert a.shape == e.shape and np.isfinite(e).all()
         allowed = tolerance * max(np.abs(e).max(initial=0), 1e-3)
-        np.testing.assert_allclose(a, e, rtol=0, atol=allowed, err_msg=name + jax.tree_util.keystr(path))
+        np.testing.assert_allclose(
+            a, e, rtol=0, atol=allowed, err_msg=name + jax.tree_util.keystr(path)
+        )
 
 
 def native_calls(compiled):
@@ -58,7 +62,7 @@ def each_instruction_set(backend):
 
 
 def check(backend, function, oracle, arrays, kernels):
-    """`oracle(**arrays)` gives the result, and a function from its cotangent to a dict of others."""
+    """`oracle(**arrays)` gives the result, and a function from its cotangent to theirs."""
     dtype = next(iter(arrays.values())).dtype
     expected, pull_back = oracle(**float64(arrays))
     dy = normal(99, *expected.shape, dtype=dtype)

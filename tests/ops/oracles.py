@@ -49,11 +49,15 @@ def gated(gate, up=1.0, gate_bias=0.0, up_bias=0.0, row_scale=1.0, *, activation
     rows, linear = np.asarray(row_scale)[..., None], up + up_bias
 
     def pull_back(dy):
-        slope = np.where((z == 0) & (activation == "relu"), 0, (f(z + step) - f(z - step)) / (2 * step))
+        slope = np.where(
+            (z == 0) & (activation == "relu"), 0, (f(z + step) - f(z - step)) / (2 * step)
+        )
         dgate, dup = dy * rows * linear * slope, dy * rows * f(z)
         return {
-            **{"gate": dgate, "gate_bias": sum_to(dgate, z.shape[-1:])},
-            **{"up": dup, "up_bias": sum_to(dup, z.shape[-1:])},
+            "gate": dgate,
+            "gate_bias": sum_to(dgate, z.shape[-1:]),
+            "up": dup,
+            "up_bias": sum_to(dup, z.shape[-1:]),
             "row_scale": (dy * f(z) * linear).sum(-1),
         }
 
@@ -90,7 +94,9 @@ def softmax(x, *, visible=True, scale=1.0):
     return y, lambda dy: {"x": scale * y * (dy - (dy * y).sum(-1, keepdims=True))}
 
 
-def attention(query, key, value, bias=None, sinks=None, *, visible=True, scale=None, logit_cap=0, dropout=1.0):
+def attention(
+    query, key, value, bias=None, sinks=None, *, visible=True, scale=None, logit_cap=0, dropout=1.0
+):
     """`dropout` multiplies the probabilities."""
     repeats = query.shape[2] // key.shape[2]
     scale = query.shape[-1] ** -0.5 if scale is None else scale

@@ -29,7 +29,13 @@ def test_gated_without_biases(backend, activation):
 
 @pytest.mark.parametrize("shape", [(2, 35, 1096), (19, 515)], ids=str)
 def test_gated_with_everything(backend, dtype, shape):
-    shapes = {"gate": shape, "up": shape, "gate_bias": shape[-1:], "up_bias": shape[-1:], "row_scale": shape[:-1]}
+    shapes = {
+        "gate": shape,
+        "up": shape,
+        "gate_bias": shape[-1:],
+        "up_bias": shape[-1:],
+        "row_scale": shape[:-1],
+    }
     arrays = {name: normal(i, *s, dtype=dtype) for i, (name, s) in enumerate(shapes.items())}
     check_both(backend, ops.gated_activation, oracles.gated, arrays, "silu")
 

@@ -18,7 +18,16 @@ def qkv(backend):
     """Makes inputs in the most exact dtype that the backend takes."""
     default = jnp.float16 if backend in ("cuda", "emulated") else jnp.float32
 
-    def make(batch=2, queries=70, keys=None, heads=2, kv_heads=None, dim=16, value_dim=None, dtype=default):
+    def make(
+        batch=2,
+        queries=70,
+        keys=None,
+        heads=2,
+        kv_heads=None,
+        dim=16,
+        value_dim=None,
+        dtype=default,
+    ):
         keyed = (batch, keys or queries, kv_heads or heads)
         return {
             "query": normal(0, batch, queries, heads, dim, dtype=dtype, scale=1.5),
@@ -32,8 +41,16 @@ def qkv(backend):
 def check_attention(backend, arrays, visibility=None, visible=True, mask=None, **options):
     function = partial(ops.attention, visibility=visibility, mask=mask, backend=backend, **options)
     visible = visible if np.ndim(visible) != 3 else visible[:, None]
-    oracle = partial(oracles.attention, visible=visible & (True if mask is None else mask), **options)
-    check(backend, function, oracle, arrays, KERNELS + ["attention_bias_gradient"] * ("bias" in arrays))
+    oracle = partial(
+        oracles.attention, visible=visible & (True if mask is None else mask), **options
+    )
+    check(
+        backend,
+        function,
+        oracle,
+        arrays,
+        KERNELS + ["attention_bias_gradient"] * ("bias" in arrays),
+    )
 
 
 def packed(batch, length, documents=3):
@@ -56,7 +73,9 @@ def test_capped_packed_causal_and_grouped_as_pax_uses_it(backend, qkv, half, dim
     segments = packed(1, 150)
     arrays = qkv(1, 150, heads=2, kv_heads=1, dim=dim, dtype=half)
     visibility = Visibility(causal=True, segment_ids=segments)
-    check_attention(backend, arrays, visibility, same(segments, segments) & tril(150), logit_cap=3.0)
+    check_attention(
+        backend, arrays, visibility, same(segments, segments) & tril(150), logit_cap=3.0
+    )
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (13, 7), (24, 80), (136, 40)])
@@ -67,12 +86,16 @@ def test_odd_and_unequal_head_dimensions(backend, qkv, dim, value_dim):
 @pytest.mark.parametrize(("queries", "keys"), [(1, 90), (90, 2), (65, 129)])
 def test_cross_attention_with_padded_keys(backend, qkv, queries, keys):
     padding = np.arange(keys) >= np.array([[keys], [keys // 2]])
-    check_attention(backend, qkv(2, queries, keys), Visibility(key_padding=padding), ~padding[:, None])
+    check_attention(
+        backend, qkv(2, queries, keys), Visibility(key_padding=padding), ~padding[:, None]
+    )
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 6])
 def test_grouped_heads(backend, qkv, kv_heads):
-    check_attention(backend, qkv(2, 33, heads=6, kv_heads=kv_heads), Visibility(causal=True), tril(33))
+    check_attention(
+        backend, qkv(2, 33, heads=6, kv_heads=kv_heads), Visibility(causal=True), tril(33)
+    )
 
 
 def test_causal_over_many_tiles(backend, qkv):
@@ -81,7 +104,9 @@ def test_causal_over_many_tiles(backend, qkv):
 
 def test_more_key_tiles_than_a_warp_judges_at_once(backend, qkv):
     padding = (np.arange(2200) % 2100 > 70)[None]
-    check_attention(backend, qkv(1, 9, 2200, heads=1), Visibility(key_padding=padding), ~padding[:, None])
+    check_attention(
+        backend, qkv(1, 9, 2200, heads=1), Visibility(key_padding=padding), ~padding[:, None]
+    )
 
 
 def test_segments_in_any_order_and_across_sequences(backend, qkv):
@@ -103,7 +128,9 @@ def test_sliding_window(backend, qkv, window):
 
 def test_prefix_language_model(backend, qkv):
     prefix = np.arange(70) < np.array([[9], [66]])
-    check_attention(backend, qkv(), Visibility(causal=True, key_prefix=prefix), tril(70) | prefix[:, None])
+    check_attention(
+        backend, qkv(), Visibility(causal=True, key_prefix=prefix), tril(70) | prefix[:, None]
+    )
 
 
 def test_queries_that_continue_a_cache(backend, qkv):
@@ -123,10 +150,14 @@ def test_dense_mask(backend, qkv, shape):
     check_attention(backend, qkv(), Visibility(causal=True), tril(70), mask=mask)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 70, 45), (1, 2, 70, 45), (2, 1, 70, 45), (1, 45)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 70, 45), (1, 2, 70, 45), (2, 1, 70, 45), (1, 45)], ids=str
+)
 def test_bias(backend, qkv, shape):
     arrays = {**qkv(keys=45, kv_heads=1), "bias": normal(3, *shape)}
-    check_attention(backend, arrays, Visibility(causal=True), tril(70, 45), logit_cap=4.0 * (shape[0] == 1))
+    check_attention(
+        backend, arrays, Visibility(causal=True), tril(70, 45), logit_cap=4.0 * (shape[0] == 1)
+    )
 
 
 @pytest.mark.parametrize("dim", [128, 256])
@@ -154,12 +185,23 @@ def test_dropout_is_the_same_in_forward_backward_and_every_backend(backend, qkv)
     arrays = {**qkv(kv_heads=1), "bias": normal(3, 70, 70)}
     options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
     # With equal logits and one-hot values, the result shows what was dropped.
-    zeros, one_hot = np.zeros((2, 70, 2, 1), np.float32), np.tile(np.eye(70, dtype=np.float32)[:, None], (2, 1, 2, 1))
-    kept = np.asarray(ops.attention(zeros, zeros, one_hot, backend="reference", **options)).swapaxes(1, 2) > 0
+    zeros, one_hot = (
+        np.zeros((2, 70, 2, 1), np.float32),
+        np.tile(np.eye(70, dtype=np.float32)[:, None], (2, 1, 2, 1)),
+    )
+    kept = (
+        np.asarray(ops.attention(zeros, zeros, one_hot, backend="reference", **options)).swapaxes(
+            1, 2
+        )
+        > 0
+    )
     assert abs(kept.mean() - 0.75) < 0.015
     for axis in range(4):  # neighbours are independent
         assert abs((kept & np.roll(kept, 1, axis)).mean() - 0.75**2) < 0.02
-    function, oracle = partial(ops.attention, backend=backend, **options), partial(oracles.attention, dropout=kept / 0.75)
+    function, oracle = (
+        partial(ops.attention, backend=backend, **options),
+        partial(oracles.attention, dropout=kept / 0.75),
+    )
     check(backend, function, oracle, arrays, [*KERNELS, "attention_bias_gradient"])
 
 

@@ -19,18 +19,28 @@ CAUSAL = Visibility(causal=True)
     [
         ({}, jnp.bfloat16, 128, "cudnn", ""),
         ({"logit_cap": 50.0}, jnp.bfloat16, 128, "cuda", "no logit cap"),
-        ({"visibility": Visibility(segment_ids=np.ones((1, 16), int))}, jnp.float16, 64, "cuda", "no segments"),
+        (
+            {"visibility": Visibility(segment_ids=np.ones((1, 16), int))},
+            jnp.float16,
+            64,
+            "cuda",
+            "no segments",
+        ),
         ({"sinks": 0.0}, jnp.bfloat16, 64, "cuda", "sinks"),
         ({}, jnp.bfloat16, 256, "cuda", "at most 128"),
         ({}, jnp.bfloat16, 320, "reference", "above 256"),
         ({}, jnp.float32, 64, "reference", "this is float32"),
     ],
 )
-def test_attention_on_a_gpu_takes_the_fastest_that_is_exact(monkeypatch, options, dtype, dim, expected, reason):
+def test_attention_on_a_gpu_takes_the_fastest_that_is_exact(
+    monkeypatch, options, dtype, dim, expected, reason
+):
     monkeypatch.setattr(cudnn, "_library_missing", lambda: None)
     monkeypatch.setattr(loader, "platforms", lambda: {"cpu", "cuda"})
     x = jnp.zeros((1, 16, 2, dim), dtype)
-    (choice,) = kernels.choices(partial(ops.attention, **{"visibility": CAUSAL, **options}), x, x, x, platform="cuda")
+    (choice,) = kernels.choices(
+        partial(ops.attention, **{"visibility": CAUSAL, **options}), x, x, x, platform="cuda"
+    )
     assert choice.backend == expected and reason in " ".join(choice.passed_over.values())
 
 
@@ -45,11 +55,18 @@ def test_an_old_card_takes_the_reference(monkeypatch):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 def test_cudnn_computes_the_same():
     shapes = {"query": 4, "key": 2, "value": 2}
-    arrays = {name: normal(i, 2, 130, n, 64, dtype=jnp.bfloat16) for i, (name, n) in enumerate(shapes.items())}
+    arrays = {
+        name: normal(i, 2, 130, n, 64, dtype=jnp.bfloat16)
+        for i, (name, n) in enumerate(shapes.items())
+    }
     expected, pull_back = oracles.attention(**float64(arrays), visible=np.tri(130, dtype=bool))
-    found = with_gradients(partial(ops.attention, visibility=CAUSAL, backend="cudnn"))(arrays, arrays["query"])
+    found = with_gradients(partial(ops.attention, visibility=CAUSAL, backend="cudnn"))(
+        arrays, arrays["query"]
+    )
     gradients = pull_back(float64(arrays["query"]))
-    assert_close(found, (expected, {name: gradients[name] for name in arrays}), TOLERANCE["bfloat16"])
+    assert_close(
+        found, (expected, {name: gradients[name] for name in arrays}), TOLERANCE["bfloat16"]
+    )
 
 
 def test_the_check_before_training_refuses_a_wrong_kernel():

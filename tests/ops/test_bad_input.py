@@ -8,9 +8,15 @@ from te_praxis.kernels import loader
 from te_praxis.ops import Visibility
 from tests.emulator.backend import PREFIX
 
-X, HEADS, SIZES = np.ones((3, 8), np.float32), np.ones((2, 5, 4, 8), np.float32), np.ones(2, np.int32)
+X, HEADS, SIZES = (
+    np.ones((3, 8), np.float32),
+    np.ones((2, 5, 4, 8), np.float32),
+    np.ones(2, np.int32),
+)
 CASES = {
-    r"x must be float32, bfloat16 or float16, but is int32\. Cast": lambda: ops.rms_norm(X.astype(np.int32)),
+    r"x must be float32, bfloat16 or float16, but is int32\. Cast": lambda: ops.rms_norm(
+        X.astype(np.int32)
+    ),
     r"gamma must have shape \[8\].*\[3\]": lambda: ops.layer_norm(X, X[:, 0]),
     r"epsilon must be finite.*-1": lambda: ops.layer_norm(X, epsilon=-1),
     r"epsilon must be a Python number": lambda: ops.layer_norm(X, epsilon=jnp.ones(())),
@@ -19,16 +25,24 @@ CASES = {
     r"head dimension must be even.*7": lambda: ops.rope(HEADS[..., :7]),
     r"positions must broadcast to \[2, 5\]": lambda: ops.rope(HEADS, np.arange(4)),
     r"mask must be boolean": lambda: ops.softmax(HEADS, HEADS),
-    r"key has 3 heads, which must divide query's 4": lambda: ops.attention(HEADS, *[HEADS[:, :, :3]] * 2),
+    r"key has 3 heads, which must divide query's 4": lambda: ops.attention(
+        HEADS, *[HEADS[:, :, :3]] * 2
+    ),
     r"key must have query's dtype": lambda: ops.attention(HEADS, HEADS.astype(np.float16), HEADS),
-    r"segment_ids must have shape \[2 or 1, 5\]": lambda: ops.attention(*[HEADS] * 3, Visibility(segment_ids=SIZES)),
+    r"segment_ids must have shape \[2 or 1, 5\]": lambda: ops.attention(
+        *[HEADS] * 3, Visibility(segment_ids=SIZES)
+    ),
     r"Pass a dense array as mask=": lambda: ops.attention(*[HEADS] * 4),
     r"dropout_rng must be a PRNG key": lambda: ops.attention(*[HEADS] * 3, dropout_rate=0.1),
     r"labels must be integers": lambda: ops.linear_cross_entropy(X, X.T, X[:, 0]),
-    r"sizes must have shape \[3\]": lambda: ops.grouped_matmul(X, np.ones((3, 8, 2), np.float32), SIZES),
+    r"sizes must have shape \[3\]": lambda: ops.grouped_matmul(
+        X, np.ones((3, 8, 2), np.float32), SIZES
+    ),
     r"dtype must be float8_e4m3fn or float8_e5m2": lambda: ops.cast_to_fp8(X, dtype=jnp.int8),
     r"backend must be one of .*'gpu'": lambda: ops.rms_norm(X, backend="gpu"),
-    r"backend='cudnn' cannot serve norm_forward: it has only attention": lambda: ops.rms_norm(X, backend="cudnn"),
+    r"backend='cudnn' cannot serve norm_forward: it has only attention": lambda: ops.rms_norm(
+        X, backend="cudnn"
+    ),
 }
 
 
@@ -56,8 +70,13 @@ def raw_call(native_backend):
     target = (PREFIX if native_backend == "emulated" else "te_praxis_") + "norm_forward"
 
     def call(*operands, op="norm_forward", buffers="x gamma y", results=(X,), **options):
-        numbers = {name: np.float64(x) for name, x in ({"depth": 0, "centre": 1, "epsilon": 1e-6} | options).items()}
-        return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*operands, op=op, buffers=buffers, **numbers))
+        numbers = {
+            name: np.float64(x)
+            for name, x in ({"depth": 0, "centre": 1, "epsilon": 1e-6} | options).items()
+        }
+        return jax.block_until_ready(
+            jax.ffi.ffi_call(target, results)(*operands, op=op, buffers=buffers, **numbers)
+        )
 
     call(X, X[0])
     return call

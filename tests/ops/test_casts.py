@@ -9,7 +9,9 @@ from te_praxis.ops import casts
 from tests.ops import oracles
 from tests.ops.harness import assert_close, each_instruction_set, float64, native_calls, normal
 
-FORMATS = pytest.mark.parametrize("fp8", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2], ids=["e4m3", "e5m2"])
+FORMATS = pytest.mark.parametrize(
+    "fp8", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2], ids=["e4m3", "e5m2"]
+)
 
 
 def saturated(x, fp8):
@@ -35,7 +37,9 @@ def test_every_sixteen_bit_value_matches_ml_dtypes(backend, half, fp8):
     expected = saturated(x, fp8)
     number = ~np.isnan(expected.astype(np.float32))
     for found in run(backend, casts.CAST, {"x": x}, 1, fp8):
-        np.testing.assert_array_equal(found["y"].view(np.uint8)[number], expected.view(np.uint8)[number])
+        np.testing.assert_array_equal(
+            found["y"].view(np.uint8)[number], expected.view(np.uint8)[number]
+        )
         assert np.isnan(found["y"][~number].astype(np.float32)).all() and np.isnan(found["amax"])
 
 
@@ -44,7 +48,10 @@ def test_scale_amax_and_saturation_on_an_odd_size(backend, dtype):
     wide = x.astype(np.float32)
     for found in run(backend, casts.CAST, {"x": x}, 200, jnp.float8_e4m3fn):
         assert found["y"].tobytes() == saturated(wide * 200, jnp.float8_e4m3fn).tobytes()
-        assert (found["amax"], found["saturated"]) == (np.abs(wide).max(), (np.abs(wide * 200) > 448).sum())
+        assert (found["amax"], found["saturated"]) == (
+            np.abs(wide).max(),
+            (np.abs(wide * 200) > 448).sum(),
+        )
 
 
 def test_each_of_a_batch_has_its_own_scale_and_amax(backend):
@@ -57,7 +64,12 @@ def test_each_of_a_batch_has_its_own_scale_and_amax(backend):
 def assert_rounded(found, exact, scale, fp8):
     """Within half a step of the format, and a little more for float32's own rounding."""
     info = ml_dtypes.finfo(fp8)
-    np.testing.assert_allclose(float64(found), np.clip(exact * scale, -float(info.max), float(info.max)), rtol=float(info.eps) * 0.501, atol=float(info.smallest_subnormal) + 1e-4 * scale)
+    np.testing.assert_allclose(
+        float64(found),
+        np.clip(exact * scale, -float(info.max), float(info.max)),
+        rtol=float(info.eps) * 0.501,
+        atol=float(info.smallest_subnormal) + 1e-4 * scale,
+    )
 
 
 @pytest.mark.parametrize("width", [37, 256])
@@ -65,24 +77,41 @@ def assert_rounded(found, exact, scale, fp8):
 def test_norm_then_cast(backend, centre, width):
     arrays = {"x": normal(0, 3, 7, width, dtype=jnp.bfloat16), "gamma": normal(1, width)}
     exact, _ = oracles.norm(**float64(arrays), centre=centre)
-    for found in run(backend, casts.NORM, arrays, 100, jnp.float8_e4m3fn, centre=centre, epsilon=1e-6):
+    for found in run(
+        backend, casts.NORM, arrays, 100, jnp.float8_e4m3fn, centre=centre, epsilon=1e-6
+    ):
         assert_rounded(found["y"], exact, 100, jnp.float8_e4m3fn)
         assert_close(found["amax"], np.abs(exact).max(), 1e-5)
 
 
-@pytest.mark.parametrize(("activation", "gated", "width"), [("gelu", False, 72), ("silu", True, 37)])
+@pytest.mark.parametrize(
+    ("activation", "gated", "width"), [("gelu", False, 72), ("silu", True, 37)]
+)
 def test_activation_then_cast_forward_and_backward(backend, activation, gated, width):
     names = ("x", "bias", "up", "up_bias")[: 2 + 2 * gated]
-    arrays = {n: normal(i, width) if "bias" in n else normal(i, 19, width, dtype=jnp.bfloat16) for i, n in enumerate(names)}
-    dy, options = normal(9, 19, width, dtype=jnp.bfloat16), {"activation": ops.ACTIVATIONS.index(activation)}
+    arrays = {
+        n: normal(i, width) if "bias" in n else normal(i, 19, width, dtype=jnp.bfloat16)
+        for i, n in enumerate(names)
+    }
+    dy, options = (
+        normal(9, 19, width, dtype=jnp.bfloat16),
+        {"activation": ops.ACTIVATIONS.index(activation)},
+    )
     oracle = oracles.gated if gated else oracles.bias_activation
     wide = float64(arrays)
-    exact, pull_back = oracle(*(wide[n] for n in ("x", "up", "bias", "up_bias") if n in wide), activation=activation)
-    gradients = {name.replace("gate_", "").replace("gate", "x"): x for name, x in pull_back(float64(dy)).items()}
+    exact, pull_back = oracle(
+        *(wide[n] for n in ("x", "up", "bias", "up_bias") if n in wide), activation=activation
+    )
+    gradients = {
+        name.replace("gate_", "").replace("gate", "x"): x
+        for name, x in pull_back(float64(dy)).items()
+    }
     for found in run(backend, casts.ACTIVATION, arrays, 16, jnp.float8_e4m3fn, **options):
         assert_rounded(found["y"], exact, 16, jnp.float8_e4m3fn)
         assert_close(found["amax"], np.abs(exact).max(), 1e-5)
-    for found in run(backend, casts.ACTIVATION_BACKWARD, {**arrays, "dy": dy}, 16, jnp.float8_e5m2, **options):
+    for found in run(
+        backend, casts.ACTIVATION_BACKWARD, {**arrays, "dy": dy}, 16, jnp.float8_e5m2, **options
+    ):
         for name in names[::2]:
             assert_rounded(found[f"d{name}"], gradients[name], 16, jnp.float8_e5m2)
         assert_close(found["dbias"], gradients["bias"], 1e-5)
@@ -92,5 +121,12 @@ def test_activation_then_cast_forward_and_backward(backend, activation, gated, w
 @pytest.mark.parametrize("scale", [-1, 0])
 def test_scales_that_only_measure(backend, scale):
     x = normal(0, 9, 40)
-    for found in run(backend, casts.ACTIVATION, {"x": x}, scale, jnp.float8_e4m3fn, activation=ops.ACTIVATIONS.index("relu")):
+    for found in run(
+        backend,
+        casts.ACTIVATION,
+        {"x": x},
+        scale,
+        jnp.float8_e4m3fn,
+        activation=ops.ACTIVATIONS.index("relu"),
+    ):
         assert found["amax"] == (x.max() if scale else 0)

@@ -11,12 +11,26 @@ from tests.ops.harness import assert_close, check, float64, native_calls, normal
 KERNELS = ("cross_entropy_statistics", "cross_entropy_gradient")
 
 
-def oracle(x, weight, token_weights, labels, bias=0, logit_cap=0, z_loss=0, label_smoothing=0, result="loss"):
+def oracle(
+    x,
+    weight,
+    token_weights,
+    labels,
+    bias=0,
+    logit_cap=0,
+    z_loss=0,
+    label_smoothing=0,
+    result="loss",
+):
     classes = weight.shape[1]
     z = x @ weight + bias
     z = logit_cap * np.tanh(z / logit_cap) if logit_cap else z
     lse = np.logaddexp.reduce(z, axis=-1, keepdims=True)
-    target = np.where(labels[..., None] == np.arange(classes), 1 - label_smoothing, label_smoothing / (classes - 1))
+    target = np.where(
+        labels[..., None] == np.arange(classes),
+        1 - label_smoothing,
+        label_smoothing / (classes - 1),
+    )
     xent = (target * (lse - z)).sum(-1)
     per_token = xent + z_loss * lse[..., 0] ** 2
 
@@ -27,13 +41,21 @@ def oracle(x, weight, token_weights, labels, bias=0, logit_cap=0, z_loss=0, labe
         dz = dz * (1 - (z / logit_cap) ** 2) if logit_cap else dz
         flat = dz.reshape(-1, classes)
         of_weights = dy * per_token * (result == "loss")
-        return {"x": dz @ weight.T, "weight": x.reshape(len(flat), -1).T @ flat, "bias": flat.sum(0), "token_weights": of_weights}
+        return {
+            "x": dz @ weight.T,
+            "weight": x.reshape(len(flat), -1).T @ flat,
+            "bias": flat.sum(0),
+            "token_weights": of_weights,
+        }
 
     return xent if result == "xent" else (token_weights * per_token).sum(), pull_back
 
 
 def inputs(classes, dtype=jnp.float32):
-    arrays = {"x": normal(0, 3, 7, 24, dtype=dtype), "weight": normal(1, 24, classes, dtype=dtype, scale=0.2)}
+    arrays = {
+        "x": normal(0, 3, 7, 24, dtype=dtype),
+        "weight": normal(1, 24, classes, dtype=dtype, scale=0.2),
+    }
     labels = np.random.default_rng(0).integers(0, classes, (3, 7))
     labels[0, :2] = -1, classes  # Praxis's one-hot makes these rows of zeros
     return arrays | {"token_weights": np.abs(normal(2, 3, 7))}, labels
@@ -41,10 +63,14 @@ def inputs(classes, dtype=jnp.float32):
 
 def check_loss(backend, arrays, labels, result="loss", **options):
     def function(**arrays):
-        found = ops.linear_cross_entropy(labels=labels, chunk=8, backend=backend, **arrays, **options)
+        found = ops.linear_cross_entropy(
+            labels=labels, chunk=8, backend=backend, **arrays, **options
+        )
         return getattr(found, result).astype(arrays["x"].dtype)
 
-    check(backend, function, partial(oracle, labels=labels, result=result, **options), arrays, KERNELS)
+    check(
+        backend, function, partial(oracle, labels=labels, result=result, **options), arrays, KERNELS
+    )
 
 
 def test_dtypes(backend, dtype):
@@ -54,7 +80,14 @@ def test_dtypes(backend, dtype):
 @pytest.mark.parametrize("classes", [3, 1001, 9000])
 def test_bias_cap_z_loss_and_smoothing(backend, classes):
     arrays, labels = inputs(classes)
-    check_loss(backend, {**arrays, "bias": normal(3, classes)}, labels, logit_cap=2.0, z_loss=0.1, label_smoothing=0.2)
+    check_loss(
+        backend,
+        {**arrays, "bias": normal(3, classes)},
+        labels,
+        logit_cap=2.0,
+        z_loss=0.1,
+        label_smoothing=0.2,
+    )
 
 
 def test_gradient_of_each_tokens_loss(backend):
@@ -64,14 +97,18 @@ def test_gradient_of_each_tokens_loss(backend):
 def test_argmax_takes_the_first_of_equals_and_large_logits_stay_finite(backend):
     logits = normal(0, 9, 2500, scale=300)
     logits[:, 2400] = logits[np.arange(9), np.arange(9) * 250] = 2000
-    found = ops.linear_cross_entropy(np.eye(9, dtype=np.float32), logits, np.arange(9), backend=backend)
+    found = ops.linear_cross_entropy(
+        np.eye(9, dtype=np.float32), logits, np.arange(9), backend=backend
+    )
     np.testing.assert_array_equal(found.argmax, np.arange(9) * 250)
     assert_close(found.lse, np.logaddexp.reduce(float64(logits), axis=1), 1e-6)
 
 
 def test_the_loss_needs_one_pass_and_no_logits_for_all_tokens():
     x, w = jnp.ones((4096, 16)), jnp.ones((16, 2048))
-    step = jax.jit(jax.grad(lambda x, w: ops.linear_cross_entropy(x, w, jnp.arange(4096) % 9).loss, (0, 1)))
+    step = jax.jit(
+        jax.grad(lambda x, w: ops.linear_cross_entropy(x, w, jnp.arange(4096) % 9).loss, (0, 1))
+    )
     compiled = step.lower(x, w).compile()
     assert sorted(native_calls(compiled)) == sorted(KERNELS)
     assert "4096,2048" not in compiled.as_text()

@@ -15,21 +15,38 @@ ONE_HOT = (SLOTS[..., None] == np.arange(57)).astype(np.float64)  # [tokens, cho
 @pytest.mark.parametrize("width", [13, 600])
 def test_dispatch(backend, dtype, width):
     def oracle(x):
-        return np.einsum("tkr,td->rd", ONE_HOT, x), lambda dy: {"x": np.einsum("tkr,rd->td", ONE_HOT, dy)}
+        return np.einsum("tkr,td->rd", ONE_HOT, x), lambda dy: {
+            "x": np.einsum("tkr,rd->td", ONE_HOT, dy)
+        }
 
-    check(backend, partial(ops.dispatch, slots=SLOTS, backend=backend), oracle, {"x": normal(0, 19, width, dtype=dtype)}, ["gather_rows"])
+    check(
+        backend,
+        partial(ops.dispatch, slots=SLOTS, backend=backend),
+        oracle,
+        {"x": normal(0, 19, width, dtype=dtype)},
+        ["gather_rows"],
+    )
 
 
 @pytest.mark.parametrize("width", [13, 600])
 def test_combine(backend, dtype, width):
     def oracle(rows, gates):
         def pull_back(dy):
-            return {"rows": np.einsum("tkr,tk,td->rd", ONE_HOT, gates, dy), "gates": np.einsum("tkr,rd,td->tk", ONE_HOT, rows, dy)}
+            return {
+                "rows": np.einsum("tkr,tk,td->rd", ONE_HOT, gates, dy),
+                "gates": np.einsum("tkr,rd,td->tk", ONE_HOT, rows, dy),
+            }
 
         return np.einsum("tkr,tk,rd->td", ONE_HOT, gates, rows), pull_back
 
     arrays = {"rows": normal(0, 57, width, dtype=dtype), "gates": normal(1, 19, 3)}
-    check(backend, partial(ops.combine, slots=SLOTS, backend=backend), oracle, arrays, ["gather_rows", "gather_dots"])
+    check(
+        backend,
+        partial(ops.combine, slots=SLOTS, backend=backend),
+        oracle,
+        arrays,
+        ["gather_rows", "gather_dots"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,10 +67,22 @@ def test_grouped_matmul(backend, sizes, rows, inputs, outputs, dtype):
 
     def oracle(x, weights):
         def pull_back(dy):
-            return {"x": sum(dy * o @ w.T for o, w in zip(own, weights, strict=True)), "weights": np.stack([(x * o).T @ dy for o in own])}
+            return {
+                "x": sum(dy * o @ w.T for o, w in zip(own, weights, strict=True)),
+                "weights": np.stack([(x * o).T @ dy for o in own]),
+            }
 
         return sum(x * o @ w for o, w in zip(own, weights, strict=True)), pull_back
 
-    arrays = {"x": normal(0, rows, inputs, dtype=dtype), "weights": normal(1, len(sizes), inputs, outputs, dtype=dtype)}
+    arrays = {
+        "x": normal(0, rows, inputs, dtype=dtype),
+        "weights": normal(1, len(sizes), inputs, outputs, dtype=dtype),
+    }
     kernels = ["grouped_product", "grouped_transposed_product", "grouped_outer"]
-    check(backend, partial(ops.grouped_matmul, sizes=np.array(sizes), backend=backend), oracle, arrays, kernels)
+    check(
+        backend,
+        partial(ops.grouped_matmul, sizes=np.array(sizes), backend=backend),
+        oracle,
+        arrays,
+        kernels,
+    )

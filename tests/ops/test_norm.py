@@ -16,7 +16,10 @@ def check_norm(backend, arrays, centre, **options):
 
 
 def inputs(shape, dtype, centre):
-    arrays = {"x": normal(0, *shape, dtype=dtype, scale=2, mean=0.5), "gamma": normal(1, shape[-1], dtype=dtype)}
+    arrays = {
+        "x": normal(0, *shape, dtype=dtype, scale=2, mean=0.5),
+        "gamma": normal(1, shape[-1], dtype=dtype),
+    }
     return arrays | ({"beta": normal(2, shape[-1], dtype=dtype)} if centre else {})
 
 

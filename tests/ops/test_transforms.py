@@ -30,7 +30,9 @@ def experts(x, w, backend):
     """Token i goes to experts 0 and 1."""
     tokens = x.reshape(-1, x.shape[-1])
     slots = jnp.arange(2 * len(tokens)).reshape(2, -1).T
-    rows = ops.grouped_matmul(ops.dispatch(tokens, slots, backend=backend), w, jnp.full(2, len(tokens)), backend=backend)
+    rows = ops.grouped_matmul(
+        ops.dispatch(tokens, slots, backend=backend), w, jnp.full(2, len(tokens)), backend=backend
+    )
     return ops.combine(rows, slots, tokens[:, :2], backend=backend).reshape(x.shape)
 
 
@@ -38,7 +40,10 @@ def experts(x, w, backend):
 OPS = {
     "layer_norm": (lambda x, w, backend: ops.layer_norm(x, w[0], w[1], backend=backend), (2, 8)),
     "rms_norm": (ops.rms_norm, (8,)),
-    "activation": (lambda x, w, backend: ops.gated_activation(x, -x, w, activation="silu", backend=backend), (8,)),
+    "activation": (
+        lambda x, w, backend: ops.gated_activation(x, -x, w, activation="silu", backend=backend),
+        (8,),
+    ),
     "rope": (lambda x, w, backend: ops.rope(x * w, backend=backend), (8,)),
     "softmax": (lambda x, w, backend: ops.softmax(x * w, causal=True, backend=backend), (8,)),
     "attention": (attention, (6, 2, 8)),
@@ -58,23 +63,43 @@ def over_examples(f, x, w):
 
 
 def over_weights(f, x, w):
-    return jax.vmap(jax.vmap(f, (None, 0)), (None, 0))(x, jnp.stack([w, -w, w / 2])[None]).sum((0, 1))
+    return jax.vmap(jax.vmap(f, (None, 0)), (None, 0))(x, jnp.stack([w, -w, w / 2])[None]).sum(
+        (0, 1)
+    )
 
 
 def scanned_and_recomputed(f, x, w):
-    return jax.lax.scan(jax.checkpoint(lambda x, w: (jnp.tanh(f(x, w)), None)), x, jnp.stack([w, -w]))[0]
+    return jax.lax.scan(
+        jax.checkpoint(lambda x, w: (jnp.tanh(f(x, w)), None)), x, jnp.stack([w, -w])
+    )[0]
 
 
 def in_shard_map(f, x, w):
-    return jax.shard_map(f, mesh=mesh_of(AxisType.Auto), in_specs=(P(("data", "mdl")), P()), out_specs=P(("data", "mdl")))(x, w)
+    return jax.shard_map(
+        f,
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(P(("data", "mdl")), P()),
+        out_specs=P(("data", "mdl")),
+    )(x, w)
 
 
 def in_partly_manual_shard_map(f, x, w):
-    return jax.shard_map(f, mesh=mesh_of(AxisType.Auto), in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})(x, w)
+    return jax.shard_map(
+        f,
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=(P("data"), P()),
+        out_specs=P("data"),
+        axis_names={"data"},
+    )(x, w)
 
 
 def on_automatic_mesh(f, x, w):
-    return f(jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh_of(AxisType.Auto), P("data", None, "mdl"))), w)
+    return f(
+        jax.lax.with_sharding_constraint(
+            x, jax.NamedSharding(mesh_of(AxisType.Auto), P("data", None, "mdl"))
+        ),
+        w,
+    )
 
 
 def results(transform, name, backend, dtype, *arrays):
@@ -113,7 +138,12 @@ def test_vmap_scan_and_remat(backend, case):
 def test_meshes(backend, case):
     expected = results(plainly, case[0], "reference", case[1])
     for transform in (in_shard_map, in_partly_manual_shard_map, on_automatic_mesh):
-        assert_close(results(transform, case[0], backend, case[1]), expected, 4 * TOLERANCE[case[1].name], transform.__name__)
+        assert_close(
+            results(transform, case[0], backend, case[1]),
+            expected,
+            4 * TOLERANCE[case[1].name],
+            transform.__name__,
+        )
 
 
 def test_explicit_mesh(backend, case):
@@ -121,5 +151,7 @@ def test_explicit_mesh(backend, case):
     x, w = inputs(name, dtype)
     expected = results(plainly, name, "reference", dtype)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
-        found = results(plainly, name, backend, dtype, jax.device_put(x, P("data")), jax.device_put(w, P()))
+        found = results(
+            plainly, name, backend, dtype, jax.device_put(x, P("data")), jax.device_put(w, P())
+        )
     assert_close(found, expected, 4 * TOLERANCE[dtype.name])

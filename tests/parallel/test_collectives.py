@@ -49,7 +49,13 @@ NORMS = {
 @pytest.mark.parametrize("norm", NORMS)
 def test_norms_reduce_only_their_weights_gradients(norm, dp, tp):
     function, count = NORMS[norm]
-    found = sent(function, dp, tp, (normal(0, 4, 6, 64), ["dp"]), *((normal(i + 1, 64), []) for i in range(count)))
+    found = sent(
+        function,
+        dp,
+        tp,
+        (normal(0, 4, 6, 64), ["dp"]),
+        *((normal(i + 1, 64), []) for i in range(count)),
+    )
     assert found == ({"all-reduce": loss(dp) + count * 64 * FLOAT} if dp > 1 else {})
 
 
@@ -58,13 +64,16 @@ def test_a_norm_over_split_features_sends_row_statistics_and_gathers_nothing(nor
     function, count = NORMS[norm]
     weights = ((normal(i + 1, 64), ["tp"]) for i in range(count))
     found = sent(function, 1, 2, (normal(0, 4, 6, 64), [None, None, "tp"]), *weights, native=False)
-    # Each statistic for the value, again in backward, which saves none, and for its gradient, for 24 rows.
+    # Each statistic for the value, again in backward, which saves none,
+    # and for its gradient, for 24 rows.
     assert found == {"all-reduce": loss(2) + 3 * count * 24 * FLOAT}
 
 
 SOFTMAXES = {
     "scaled": partial(ops.softmax, scale=0.5),
-    "masked": partial(ops.softmax, mask=np.random.default_rng(0).random((4, 1, 16, 16)) < 0.7, scale=0.5),
+    "masked": partial(
+        ops.softmax, mask=np.random.default_rng(0).random((4, 1, 16, 16)) < 0.7, scale=0.5
+    ),
     "upper_triangular": partial(ops.softmax, causal=True),
 }
 
@@ -72,19 +81,27 @@ SOFTMAXES = {
 @MESHES
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 def test_softmax_by_batch_and_heads_sends_only_the_loss(softmax, dp, tp):
-    assert sent(SOFTMAXES[softmax], dp, tp, (normal(0, 4, 6, 16, 16), ["dp", "tp"])) == {"all-reduce": loss(dp, tp)}
+    assert sent(SOFTMAXES[softmax], dp, tp, (normal(0, 4, 6, 16, 16), ["dp", "tp"])) == {
+        "all-reduce": loss(dp, tp)
+    }
 
 
 @pytest.mark.parametrize("dp", [1, 2])
 @pytest.mark.parametrize("softmax", SOFTMAXES)
 def test_softmax_over_split_keys_sends_three_numbers_a_row(softmax, dp):
-    found = sent(SOFTMAXES[softmax], dp, 2, (normal(0, 4, 6, 16, 16), ["dp", None, None, "tp"]), native=False)
+    found = sent(
+        SOFTMAXES[softmax], dp, 2, (normal(0, 4, 6, 16, 16), ["dp", None, None, "tp"]), native=False
+    )
     rows = 4 // dp * 6 * 16
     assert found == {"all-reduce": loss(dp, 2) + 3 * rows * FLOAT}  # the peak, the sum, and y . dy
 
 
 PADDING = np.arange(16) >= np.array([[16], [9], [3], [12]])
-MASKS = {"no_mask": None, "causal": ops.Visibility(causal=True), "padding": ops.Visibility(key_padding=PADDING)}
+MASKS = {
+    "no_mask": None,
+    "causal": ops.Visibility(causal=True),
+    "padding": ops.Visibility(key_padding=PADDING),
+}
 
 
 @MESHES
@@ -103,18 +120,29 @@ def test_self_attention_reduces_only_its_bias_gradient(mask, bias, dp, tp):
 
 @MESHES
 def test_grouped_cross_attention_sends_only_the_loss(dp, tp):
-    operands = [(normal(i, 4, *shape, 8), ["dp", None, "tp"]) for i, shape in enumerate([(7, 6), (16, 2), (16, 2)])]
-    assert sent(partial(ops.attention, visibility=MASKS["padding"]), dp, tp, *operands) == {"all-reduce": loss(dp, tp)}
+    operands = [
+        (normal(i, 4, *shape, 8), ["dp", None, "tp"])
+        for i, shape in enumerate([(7, 6), (16, 2), (16, 2)])
+    ]
+    assert sent(partial(ops.attention, visibility=MASKS["padding"]), dp, tp, *operands) == {
+        "all-reduce": loss(dp, tp)
+    }
 
 
 def test_dropout_does_not_depend_on_the_sharding():
     function = partial(ops.attention, dropout_rate=0.3, dropout_rng=jax.random.key(0))
-    assert sent(function, 2, 2, *((normal(i, 4, 16, 6, 8), ["dp", None, "tp"]) for i in range(3))) == {"all-reduce": loss(2, 2)}
+    assert sent(
+        function, 2, 2, *((normal(i, 4, 16, 6, 8), ["dp", None, "tp"]) for i in range(3))
+    ) == {"all-reduce": loss(2, 2)}
 
 
 def test_amax_is_the_largest_of_all_devices():
     x = normal(0, 4, 64)
-    compiled = jax.jit(ops.cast_to_fp8).lower(sharded := placed(mesh_of(dp=2, tp=2), x, "dp", "tp")).compile()
+    compiled = (
+        jax.jit(ops.cast_to_fp8)
+        .lower(sharded := placed(mesh_of(dp=2, tp=2), x, "dp", "tp"))
+        .compile()
+    )
     assert compiled(sharded)[1] == np.abs(x).max()
     assert traffic.bytes_by_kind(compiled.as_text()) == {"all-reduce": FLOAT}
 

@@ -11,10 +11,15 @@ from tests.ops.harness import assert_close, native_calls, normal, with_gradients
 from tests.parallel.meshes import mesh_of
 
 SEGMENTS = np.array([[1] * 5 + [2] * 17 + [3] * 7 + [0] * 3, [1] * 20 + [0] * 12])
-ARRAYS = {name: normal(i, 2, 32, n, 8) for i, (name, n) in enumerate({"query": 4, "key": 2, "value": 2}.items())}
+ARRAYS = {
+    name: normal(i, 2, 32, n, 8)
+    for i, (name, n) in enumerate({"query": 4, "key": 2, "value": 2}.items())
+}
 CASES = {
     "packed": {"visibility": ops.Visibility(causal=True, segment_ids=SEGMENTS), "logit_cap": 3.0},
-    "padded": {"visibility": ops.Visibility(key_padding=SEGMENTS == 0, query_padding=SEGMENTS == 0)},
+    "padded": {
+        "visibility": ops.Visibility(key_padding=SEGMENTS == 0, query_padding=SEGMENTS == 0)
+    },
     "window_sinks_dropout": {
         "visibility": ops.Visibility(causal=True, window=(6, None)),
         "sinks": normal(3, 4),
@@ -28,9 +33,13 @@ CASES = {
 @pytest.mark.parametrize("strategy", context.STRATEGIES)
 def test_it_equals_one_device(strategy, case):
     axes = {"axis_name": "cp", "batch_axis_name": "dp", "mesh": mesh_of(dp=2, cp=4)}
-    function = partial(parallel.context_parallel_attention, strategy=strategy, **axes, **CASES[case])
+    function = partial(
+        parallel.context_parallel_attention, strategy=strategy, **axes, **CASES[case]
+    )
     compiled = jax.jit(with_gradients(function)).lower(ARRAYS, ARRAYS["query"]).compile()
-    expected = jax.jit(with_gradients(partial(ops.attention, backend="reference", **CASES[case])))(ARRAYS, ARRAYS["query"])
+    expected = jax.jit(with_gradients(partial(ops.attention, backend="reference", **CASES[case])))(
+        ARRAYS, ARRAYS["query"]
+    )
     assert_close(compiled(ARRAYS, ARRAYS["query"]), expected, 1e-5)
     assert set(native_calls(compiled)) == {"attention_forward", "attention_backward"}
     assert ("all-gather" in traffic.bytes_by_kind(compiled.as_text())) == (strategy == "all_gather")

@@ -16,25 +16,36 @@ from tests.parallel.meshes import mesh_of, placed, shapes
 TOKENS, EXPERTS, WIDTH = 24, 8, 6
 X, GATES, W = normal(0, TOKENS, WIDTH), normal(1, TOKENS, 2), normal(2, EXPERTS, WIDTH, WIDTH)
 RANDOM = np.argsort(normal(3, TOKENS, EXPERTS), axis=1)[:, :2]
-CHOICES = {"random": np.where(GATES > 1, -1, RANDOM), "two_experts_have_all": np.tile([3, 2], (TOKENS, 1))}
+CHOICES = {
+    "random": np.where(GATES > 1, -1, RANDOM),
+    "two_experts_have_all": np.tile([3, 2], (TOKENS, 1)),
+}
 
 
 def step(choices, **options):
     def local(x, gates, w, choices):
         function = partial(lambda w, rows, sizes: ops.grouped_matmul(rows, w, sizes), w)
-        return parallel.apply_experts(function, x, choices, gates, num_experts=EXPERTS, axis_name="ep", **options)
+        return parallel.apply_experts(
+            function, x, choices, gates, num_experts=EXPERTS, axis_name="ep", **options
+        )
 
     mesh = mesh_of(ep=4)
     sharded = jax.shard_map(local, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
     arrays = [placed(mesh, x, "ep") for x in (X, GATES, W)]
-    compiled = jax.jit(jax.value_and_grad(lambda xs: jnp.sin(sharded(*xs, choices)).sum())).lower(arrays).compile()
+    compiled = (
+        jax.jit(jax.value_and_grad(lambda xs: jnp.sin(sharded(*xs, choices)).sum()))
+        .lower(arrays)
+        .compile()
+    )
     return compiled, compiled(arrays)
 
 
 def dense(choices):
     def loss(arrays):
         x, gates, w = arrays
-        return jnp.sin(jnp.einsum("td,edf,tke,tk->tf", x, w, jax.nn.one_hot(choices, EXPERTS), gates)).sum()
+        return jnp.sin(
+            jnp.einsum("td,edf,tke,tk->tf", x, w, jax.nn.one_hot(choices, EXPERTS), gates)
+        ).sum()
 
     return jax.value_and_grad(loss)([X, GATES, W])
 
@@ -46,7 +57,9 @@ def test_tokens_go_there_and_back_in_four_all_to_alls(case):
     assert "gather_rows" in native_calls(compiled)
     worst_case = 4 * (TOKENS // 4 * 2) * WIDTH * 4
     assert traffic.bytes_by_kind(compiled.as_text())["all-to-all"] == 4 * worst_case
-    assert [np.prod(shape) for shape in shapes(compiled, "all-gather")] == [4 * EXPERTS]  # the counts
+    assert [np.prod(shape) for shape in shapes(compiled, "all-gather")] == [
+        4 * EXPERTS
+    ]  # the counts
 
 
 def test_a_smaller_buffer_is_exact_or_loud():
@@ -57,9 +70,17 @@ def test_a_smaller_buffer_is_exact_or_loud():
 def test_the_ragged_exchange_gets_the_right_offsets(monkeypatch):
     """A GPU's path, with ragged_all_to_all spelt out as JAX documents it."""
 
-    def ragged_all_to_all(x, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name):
-        mine = partial(jax.lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0, tiled=True)
-        everything, starts, places = jax.lax.all_gather(x, axis_name), mine(input_offsets), mine(output_offsets)
+    def ragged_all_to_all(
+        x, output, input_offsets, send_sizes, output_offsets, recv_sizes, *, axis_name
+    ):
+        mine = partial(
+            jax.lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0, tiled=True
+        )
+        everything, starts, places = (
+            jax.lax.all_gather(x, axis_name),
+            mine(input_offsets),
+            mine(output_offsets),
+        )
         for i in range(len(starts)):
             row = jnp.arange(len(output)) - places[i]
             source = everything[i * len(everything) // len(starts)][starts[i] + row]

@@ -39,7 +39,9 @@ def test_a_pair_of_products_sends_each_block_of_tokens_five_times(dp, tp, overla
 
 
 def test_sizes_that_do_not_divide_are_named():
-    with pytest.raises(ValueError, match=r"sequence length is 6, which does not divide into 4 pieces"):
+    with pytest.raises(
+        ValueError, match=r"sequence length is 6, which does not divide into 4 pieces"
+    ):
         parallel.all_gather_matmul(X[:, :6], UP, axis_name="tp", mesh=mesh_of(tp=4))
     with pytest.raises(ValueError, match=r"no axis 'model'. It has \{'tp': 4\}"):
         parallel.all_gather_matmul(X, UP, axis_name="model", mesh=mesh_of(tp=4))
@@ -48,5 +50,7 @@ def test_sizes_that_do_not_divide_are_named():
 def test_rules_that_conflict_or_name_an_unknown_axis():
     with pytest.raises(ValueError, match="'mdl' to both sequence and heads"):
         parallel.AxisRules(sequence="mdl", heads="mdl")
-    with pytest.raises(ValueError, match=r"heads names the mesh axis 'tensor'.*\['replica', 'data', 'mdl'\]"):
+    with pytest.raises(
+        ValueError, match=r"heads names the mesh axis 'tensor'.*\['replica', 'data', 'mdl'\]"
+    ):
         parallel.tensor_parallel(tensor="tensor").check_mesh(["replica", "data", "mdl"])

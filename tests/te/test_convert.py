@@ -25,7 +25,14 @@ class TeLayer(te.TransformerLayer):
 class StockLayer(layers.Transformer):
     def __call__(self, x):
         positions = np.arange(9)[None].repeat(2, 0)
-        return super().__call__(x, 0 * x[..., 0], attentions.causal_mask(x), SOURCE, np.zeros((1, 1, 1, 5), np.float32), positions)[0]
+        return super().__call__(
+            x,
+            0 * x[..., 0],
+            attentions.causal_mask(x),
+            SOURCE,
+            np.zeros((1, 1, 1, 5), np.float32),
+            positions,
+        )[0]
 
 
 class Model(base_layer.BaseLayer):
@@ -43,30 +50,59 @@ class Model(base_layer.BaseLayer):
 
 def twins(kind):
     """One model, in Transformer Engine's tree and in stock's."""
-    ours = Config(TeLayer, hidden_size=16, mlp_hidden_size=24, num_attention_heads=4, use_bias=True, zero_centered_gamma=True, scale_attn_logits=True, enable_relative_embedding=False)
+    ours = Config(
+        TeLayer,
+        hidden_size=16,
+        mlp_hidden_size=24,
+        num_attention_heads=4,
+        use_bias=True,
+        zero_centered_gamma=True,
+        scale_attn_logits=True,
+        enable_relative_embedding=False,
+    )
     stock = Config(StockLayer, input_dims=16, hidden_dims=24, num_heads=4)
     stock.tr_atten_tpl.set(internal_enable_per_dim_scale=False, combine_qkv=True)
     if kind == "decoder":
         ours.set(layer_type=te.TransformerLayerType.DECODER, enable_relative_embedding=True)
-        stock.set(use_cross_attention=True, cross_atten_tpl=stock.tr_atten_tpl.clone().set(combine_qkv=False))
+        stock.set(
+            use_cross_attention=True,
+            cross_atten_tpl=stock.tr_atten_tpl.clone().set(combine_qkv=False),
+        )
         stock.tr_atten_tpl.relative_bias_tpl = Config(layers.RelativeBias)
     else:
         groups = 1 if kind == "one_group" else 2
-        ours.set(num_gqa_groups=groups, mlp_activations=("relu", "linear"), fuse_qkv_params=groups == 2, enable_rotary_pos_emb=True, rotary_pos_emb_group_method="alternate")
-        stock.tr_atten_tpl = Config(multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=groups, use_rotary_position_emb=True)
+        ours.set(
+            num_gqa_groups=groups,
+            mlp_activations=("relu", "linear"),
+            fuse_qkv_params=groups == 2,
+            enable_rotary_pos_emb=True,
+            rotary_pos_emb_group_method="alternate",
+        )
+        stock.tr_atten_tpl = Config(
+            multi_query_attention.MultiQueryDotProductAttention,
+            num_kv_heads=groups,
+            use_rotary_position_emb=True,
+        )
         stock.tr_fflayer_tpl.use_gated_activation = True
     if kind == "scanned":
         ours, stock = (Config(layers.Repeat, sub_tpl=layer, x_times=2) for layer in (ours, stock))
     norms = Config(te.LayerNorm, zero_centered_gamma=True), Config(layers.LayerNorm, dim=16)
-    return [Config(Model, name="model", layer_tpl=layer, norm_tpl=norm) for layer, norm in zip((ours, stock), norms, strict=True)]
+    return [
+        Config(Model, name="model", layer_tpl=layer, norm_tpl=norm)
+        for layer, norm in zip((ours, stock), norms, strict=True)
+    ]
 
 
 def train_state(config):
     adam = Config(optimizers.Adam, learning_rate=1.0, lr_schedule=Config(schedules.Constant))
-    learner = base_layer.instantiate(Config(learners.Learner, name="learner", optimizer=adam, repeat_prefix_sep="_"))
+    learner = base_layer.instantiate(
+        Config(learners.Learner, name="learner", optimizer=adam, repeat_prefix_sep="_")
+    )
     with context():
         hparams = base_layer.instantiate(config).abstract_init_with_metadata(X)
-    return jax.jit(lambda v: tasks_lib.create_state(v, hparams, False, [learner]))(perturbed(initial_variables(config, X)))
+    return jax.jit(lambda v: tasks_lib.create_state(v, hparams, False, [learner]))(
+        perturbed(initial_variables(config, X))
+    )
 
 
 def save(state, folder):
@@ -75,7 +111,11 @@ def save(state, folder):
 
 def arrays(folder):
     stored = StoredArrays.at(next(folder.glob("checkpoints/*/state")))
-    return {name: (x.dtype, x.shape, x.tobytes()) for name in stored.names() for x in [stored.read(name)]}
+    return {
+        name: (x.dtype, x.shape, x.tobytes())
+        for name in stored.names()
+        for x in [stored.read(name)]
+    }
 
 
 def logits(config, variables):
@@ -89,7 +129,11 @@ def with_marked_slots(state):
 
     def marked(path, slot):
         keys = [getattr(key, "key", None) for key in path]
-        return by_path[path[keys.index("params") + 1 :]] * (2 if "m" in keys else 4) if "params" in keys else slot
+        return (
+            by_path[path[keys.index("params") + 1 :]] * (2 if "m" in keys else 4)
+            if "params" in keys
+            else slot
+        )
 
     return state.replace(opt_states=jax.tree.map_with_path(marked, state.opt_states))
 
@@ -99,19 +143,42 @@ def test_the_same_logits_and_optimizer_state_and_the_way_back(kind, tmp_path):
     ours, stock = twins(kind)
     save(state := with_marked_slots(train_state(ours)), tmp_path / "te")
     before = runner.files_of(tmp_path / "te")
-    assert cli.main(["convert", f"{tmp_path}/te", f"{tmp_path}/stock", *["--num_heads=4"] * (kind != "decoder")]) == 0
+    assert (
+        cli.main(
+            [
+                "convert",
+                f"{tmp_path}/te",
+                f"{tmp_path}/stock",
+                *["--num_heads=4"] * (kind != "decoder"),
+            ]
+        )
+        == 0
+    )
     shapes = jax.eval_shape(lambda state: state, train_state(stock))
-    converted = checkpoints.restore_checkpoint(shapes, tmp_path / "stock/checkpoints", checkpoint_type=GDA, state_unpadded_shape_dtype_struct=shapes)
+    converted = checkpoints.restore_checkpoint(
+        shapes,
+        tmp_path / "stock/checkpoints",
+        checkpoint_type=GDA,
+        state_unpadded_shape_dtype_struct=shapes,
+    )
     assert_close(logits(stock, converted.mdl_vars), logits(ours, state.mdl_vars), 1e-5)
-    jax.tree.map(np.testing.assert_array_equal, converted.opt_states, with_marked_slots(converted).opt_states)
+    jax.tree.map(
+        np.testing.assert_array_equal, converted.opt_states, with_marked_slots(converted).opt_states
+    )
 
     assert cli.main(["convert", f"{tmp_path}/stock", f"{tmp_path}/back", "--to=te"]) == 0
-    assert arrays(tmp_path / "back") == arrays(tmp_path / "te") and runner.files_of(tmp_path / "te") == before
+    assert (
+        arrays(tmp_path / "back") == arrays(tmp_path / "te")
+        and runner.files_of(tmp_path / "te") == before
+    )
 
 
 def test_a_published_checkpoint_there_and_back(tmp_path):
     checkpoint.convert(runner.unpack("TinyLlama", tmp_path / "stock"), tmp_path / "te")
-    assert "mdl_vars.params.lm.transformer.x_layers_1.transformerlayer.cld.attention.kv.kernel" in arrays(tmp_path / "te")
+    assert (
+        "mdl_vars.params.lm.transformer.x_layers_1.transformerlayer.cld.attention.kv.kernel"
+        in arrays(tmp_path / "te")
+    )
     checkpoint.convert(tmp_path / "te", tmp_path / "back")
     assert arrays(tmp_path / "back") == arrays(tmp_path / "stock")
     with pytest.raises(FileExistsError):
@@ -119,6 +186,8 @@ def test_a_published_checkpoint_there_and_back(tmp_path):
 
 
 def test_an_unknown_variable_stops_it_by_name(tmp_path):
-    with pytest.raises(ValueError, match=r"self_attention\.per_dim_scale\.per_dim_scale is unknown"):
+    with pytest.raises(
+        ValueError, match=r"self_attention\.per_dim_scale\.per_dim_scale is unknown"
+    ):
         checkpoint.convert(runner.unpack("TinyGpt", tmp_path / "stock"), tmp_path / "te")
     assert [path.name for path in tmp_path.iterdir()] == ["stock"]
