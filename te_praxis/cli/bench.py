@@ -1,7 +1,7 @@
 """Time the ops and whole models beside XLA, stock Praxis and PyTorch.
 
-Contenders take turns, and each figure is a median. On two cores all the suites take about ten
-minutes, and stock Praxis needs 10 GiB for Long. The suite `ops` needs only JAX.
+Contenders take turns, and each figure is a median. On two cores all the suites take about twenty
+minutes, and Long needs more than 12 GiB. The suite `ops` needs only JAX.
 """
 
 import argparse

@@ -40,7 +40,10 @@ def kill_and_resume(job, folder, seed, kills, hosts):
             commands[0].await_until(
                 lambda step=step: any(s == step for s, _ in runner.losses(folder))
             )
-        time.sleep(rng.random() * (6 if moment == "start" else 0.02))
+        else:  # before the first step, since a fast machine soon takes the last
+            end, first = time.monotonic() + rng.random() * 5, commands[0]
+            first.await_until(lambda t=end, c=first: time.monotonic() > t or " loss " in c.output)
+        time.sleep(rng.random() * 0.02)
         for command in rng.sample(commands, hosts):
             command.process.kill()
             command.wait(-signal.SIGKILL)
