@@ -44,6 +44,9 @@ def _then_cast(
         dtype = FORMATS[int(e5m2)]
         limit = float(jnp.finfo(dtype).max)
         amax = jnp.stack([jnp.max(jnp.abs(x), initial=0) for x in values.values()]).max()
+        # On the CPU, JAX 0.11's maximum can pass over a NaN.
+        has_nan = jnp.stack([jnp.isnan(x).any() for x in values.values()]).any()
+        amax = jnp.where(has_nan, jnp.nan, amax)
         return {
             **found,
             **{
