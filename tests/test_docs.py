@@ -47,5 +47,5 @@ def test_links_lead_somewhere():
     ]
     assert set(PAGES[1:]) <= {path for path, _ in links}
     for path, anchor in links:
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], path
