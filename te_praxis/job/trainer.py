@@ -10,6 +10,7 @@ from te_praxis.job import experiment as experiments  # first: it explains a miss
 # isort: split
 import jax
 from absl import logging
+from jax.experimental.compilation_cache import compilation_cache
 from paxml import main as paxml_main
 from paxml import setup_jax
 from praxis import py_utils
@@ -186,6 +187,10 @@ def run(job: Job, console: Console) -> int:
         flags.jax_enable_checks,
         flags.jax_traceback_filtering_option,
     )
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only rank 0 finds its step in the cache, and its collectives can then deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     if flags.tfds_data_dir is not None:
         import seqio
 

@@ -49,7 +49,7 @@ class Command:
         return Path(self.file.name).read_text()
 
     def wait(self, expected=0):
-        self.process.join(600)
+        self.process.join(300)
         if self.process.is_alive():
             self.process.kill()
         assert self.process.exitcode == expected, self.output
@@ -57,7 +57,7 @@ class Command:
 
     def await_until(self, condition):
         """Returns early if the command ends."""
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 300
         while self.process.is_alive() and not condition():
             assert time.monotonic() < deadline, self.output
             time.sleep(0.002)

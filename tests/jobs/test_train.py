@@ -39,6 +39,7 @@ def test_the_default_corpus_with_evaluation_and_a_cache_that_hits(tmp_path):
 def test_the_data_and_the_checkpoint_fit_another_mesh_and_host_count(text_job, finished, tmp_path):
     for host in runner.start_hosts(2, *text_job, f"--job_log_dir={tmp_path}", "--steps=5"):
         host.wait()
+    assert "cache hit" not in (tmp_path / "train.log").read_text()  # the ranks could deadlock
     runner.run(
         "train",
         f"--job_log_dir={tmp_path}",
