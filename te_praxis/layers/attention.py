@@ -11,12 +11,12 @@ Each adds these fields:
 `extend_step` attends with one query, which gains nothing from tiles, and is the stock code.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from praxis import base_layer, pax_fiddle
+from praxis import base_layer
 from praxis.layers import (
     attentions,
     base_ops,
@@ -33,8 +33,8 @@ from te_praxis.layers.attention_core import attend
 from te_praxis.layers.masks import CompactMask, Mask
 from te_praxis.layers.products import Products
 from te_praxis.layers.rotary import RotaryPositionalEmbedding
+from te_praxis.layers.templates import LayerTpl
 
-LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 type _Attended = tuple[jax.Array, jax.Array | None]
 
 

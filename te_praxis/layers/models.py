@@ -1,16 +1,15 @@
 """The language model, which is where segment ids are still known."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from praxis import base_layer, pax_fiddle
+from praxis import base_layer
 from praxis.layers import transformer_models
 
 from te_praxis.layers import embeddings, norms, transformer
 from te_praxis.layers.masks import CompactMask
-
-LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
+from te_praxis.layers.templates import LayerTpl
 
 
 class TransformerLm(transformer_models.TransformerLm):

@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
-from praxis import base_layer, pax_fiddle
+from praxis import base_layer
 from praxis.layers import stochastics, transformers
 
 from te_praxis import ops, parallel
@@ -17,9 +17,8 @@ from te_praxis.fp8 import Recipe
 from te_praxis.fp8.products import Fp8
 from te_praxis.layers import fallback, mlp, norms, placement, routing
 from te_praxis.layers.routing import Routing
+from te_praxis.layers.templates import LayerTpl
 from te_praxis.parallel import mesh as meshes
-
-LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 
 
 def _expert_mlp(

@@ -1,9 +1,12 @@
 """Walks the templates of a Fiddle config."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import fiddle as fdl
+from praxis import base_layer, pax_fiddle
+
+LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 
 
 def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -1,18 +1,17 @@
 """The transformer layer and the stack of them, which carry compact masks down to attention."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from flax import linen as nn
 from jax.ad_checkpoint import checkpoint_name
-from praxis import base_layer, pax_fiddle
+from praxis import base_layer
 from praxis.layers import checkpoint_policy, transformers
 
 from te_praxis.layers import attention, fp8_state, masks, mlp, norms
 from te_praxis.layers.masks import CompactMask, Mask
-
-LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
+from te_praxis.layers.templates import LayerTpl
 
 
 class TransformerLayer(transformers.Transformer):
