@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -75,14 +76,33 @@ class Plan:
         return tuple(map(finish, call.results, results))
 
 
+def _whole_axes(operand: Any, mesh: Mesh) -> PartitionSpec:
+    """The mesh axes that split each dimension of an operand, from XLA's tiles.
+
+    JAX's own decoding fails where XLA uses only part of an axis, as for 2 heads on 4 devices, and
+    names the wrong axes inside a partly manual `shard_map`. Such axes are left out, so XLA gathers.
+    """
+    tiling = operand.sharding._to_xla_hlo_sharding(operand.ndim)
+    if tiling.is_replicated() or len(devices := tiling.tile_assignment_devices()) != mesh.size:
+        return PartitionSpec()
+    places = np.argsort(devices).reshape(mesh.axis_sizes)
+
+    def axes(tiles: np.ndarray) -> tuple[str, ...] | None:
+        strides = {name: np.unique(np.diff(tiles, axis=i)) for i, name in enumerate(mesh.shape)}
+        even = [name for name, stride in strides.items() if len(stride) == 1 and stride[0] > 0]
+        return tuple(sorted(even, key=lambda name: -strides[name][0])) or None
+
+    tiles = np.unravel_index(places, tiling.tile_assignment_dimensions())
+    return PartitionSpec(*map(axes, tiles[: operand.ndim]))
+
+
 def partitioned(call: Call, shapes: Mapping[str, tuple[int, ...]], run: Run) -> Run:
     """`run`, with the rule that lets XLA split it along automatic mesh axes."""
 
     def partition(mesh: Mesh, operands: Sequence[Any], _: object) -> tuple[Any, ...]:
         if mesh.empty:  # the shardings name no axes to plan with
             mesh = Mesh(operands[0].sharding._device_assignment, ("devices",))
-        specs = [getattr(operand.sharding, "spec", PartitionSpec()) for operand in operands]
-        plan = Plan(call, shapes, specs, mesh)
+        plan = Plan(call, shapes, [_whole_axes(operand, mesh) for operand in operands], mesh)
         results, arguments = (
             tuple(NamedSharding(mesh, spec) for spec in plan.specs(names))
             for names in (call.results, call.operands)
@@ -98,6 +118,7 @@ def partitioned(call: Call, shapes: Mapping[str, tuple[int, ...]], run: Run) -> 
     function = custom_partitioning(lambda *arrays: tuple(run(*arrays)))
     function.def_partition(
         partition,
+        decode_shardings=False,
         sharding_rule=rule,
         need_replication_factors=tuple(f for f in in_order if f in call.kernel.whole),
     )

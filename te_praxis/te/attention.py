@@ -307,19 +307,14 @@ class Attention:
                 f"but is {method!r}."
             )
         low, high = layer.rotary_pos_emb_windows
-        # XLA would split a few heads over part of a mesh axis, which JAX cannot tell a kernel.
-        heads = site.split(axes.HEAD_AXES)
-        whole = heads and x.shape[2] % meshes.size(meshes.resolve(None), heads)
-        names = axes.BATCH_AXES, axes.SEQLEN_AXES, None if whole else axes.HEAD_AXES, None
-        rotated = ops.rope(
-            site.constrain(x, *names),
+        return ops.rope(
+            x,
             position,
             interleaved=method == "consecutive",
             min_timescale=low,
             max_timescale=high,
             backend=site.backend,
         )
-        return site.constrain(rotated, *names)
 
     def __call__(
         self,

@@ -41,6 +41,7 @@ def on_one_device(name):
         ("TinyGpt", (1, 2, 2), {"overlap": True}),
         ("TinyLlama", (1, 2, 2), {"rules": "tp_sp", "overlap": True}),
         ("TinyLlama", (1, 1, 4), {"sequence_parallel": True}),
+        ("TinyLlama", (1, 8, 1), {}),
         ("TinyLlama", (1, 2, 2), {"context_parallel": "ring"}),
         ("TinyGpt", (1, 1, 4), {"context_parallel": "all_gather", "rules": "cp"}),
         (
@@ -61,6 +62,7 @@ def on_one_device(name):
         "overlap",
         "gqa_overlap",
         "fewer_kv_heads_than_shards",
+        "fewer_rows_than_shards",
         "ring",
         "all_gather",
         "ring_and_overlap",

@@ -84,13 +84,15 @@ def in_shard_map(f, x, w):
 
 
 def in_partly_manual_shard_map(f, x, w):
-    return jax.shard_map(
-        f,
-        mesh=mesh_of(AxisType.Auto),
-        in_specs=(P("data"), P()),
-        out_specs=P("data"),
-        axis_names={"data"},
-    )(x, w)
+    """The automatic axis splits the batch further."""
+    with jax.sharding.use_abstract_mesh((mesh := mesh_of(AxisType.Auto)).abstract_mesh):
+        return jax.shard_map(
+            lambda x, w: f(jax.lax.with_sharding_constraint(x, P("mdl")), w),
+            mesh=mesh,
+            in_specs=(P("data"), P()),
+            out_specs=P("data"),
+            axis_names={"data"},
+        )(x, w)
 
 
 def on_automatic_mesh(f, x, w):
@@ -100,6 +102,14 @@ def on_automatic_mesh(f, x, w):
         ),
         w,
     )
+
+
+def on_part_of_an_axis(f, x, w):
+    """After the reshape, XLA gives half of the axis to the batch and half to the tokens."""
+    if jax.device_count() < 8:
+        pytest.skip("needs eight devices")
+    rows = jax.NamedSharding(jax.make_mesh((8,), ("data",), (AxisType.Auto,)), P("data"))
+    return f(jax.lax.with_sharding_constraint(x.reshape(24, 4, 8), rows).reshape(x.shape), w)
 
 
 def results(transform, name, backend, dtype, *arrays):
@@ -137,7 +147,8 @@ def test_vmap_scan_and_remat(backend, case):
 
 def test_meshes(backend, case):
     expected = results(plainly, case[0], "reference", case[1])
-    for transform in (in_shard_map, in_partly_manual_shard_map, on_automatic_mesh):
+    transforms = in_shard_map, in_partly_manual_shard_map, on_automatic_mesh, on_part_of_an_axis
+    for transform in transforms:
         assert_close(
             results(transform, case[0], backend, case[1]),
             expected,
