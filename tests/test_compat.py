@@ -20,6 +20,11 @@ def test_names_that_have_moved():
         ocp.checkpoint_utils.unlock_existing_checkpoints("anywhere")
 
 
+def test_none_stands_for_any_subtree_in_the_old_tree_map():
+    assert jax.tree_map(max, [None, 1], [(5, 6), 2]) == [None, 2]
+    assert jax.tree_map(str, [None], is_leaf=lambda x: x is None) == ["None"]
+
+
 def test_a_patch_leaves_what_a_library_still_has():
     class Library:
         kept = 1

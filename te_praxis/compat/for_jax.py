@@ -24,11 +24,30 @@ def restore_moved_names(_: object) -> None:
     import jaxlib.xla_client
     import numpy as np
 
-    for name in ("map", "flatten", "unflatten", "leaves", "structure"):
+    for name in ("flatten", "unflatten", "leaves", "structure"):
         supply(jax, f"tree_{name}", getattr(jax.tree, name))
     supply(jax.lib, "xla_client", jaxlib.xla_client)
     supply(jax.core, "InconclusiveDimensionOperation", jax.errors.InconclusiveDimensionOperation)
     supply(np, "unicode_", np.str_)
+
+
+@_before_pax
+def restore_tree_map(_: object) -> None:
+    """It let None in the first tree stand for any subtree, which lazy prefix broadcast needs."""
+    import jax
+
+    def tree_map(function: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+        def is_own_leaf(x: Any) -> bool:
+            return is_leaf is not None and is_leaf(x)
+
+        return jax.tree.map(
+            lambda x, *others: None if x is None and not is_own_leaf(x) else function(x, *others),
+            tree,
+            *rest,
+            is_leaf=lambda x: x is None or is_own_leaf(x),
+        )
+
+    supply(jax, "tree_map", tree_map)
 
 
 @_before_pax
