@@ -3,6 +3,7 @@
 import dataclasses
 import signal
 import warnings
+from pathlib import Path
 from typing import Any
 
 from te_praxis.job import experiment as experiments  # first: it explains a missing Pax
@@ -46,13 +47,22 @@ class Job:
     allow_model_change: bool
 
 
-def use_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
-        # By version, because how a kernel is partitioned is not in the key.
-        folder = storage.cache_dir() / f"xla-{te_praxis.__version__}"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+def compilation_cache_dir(folder: JobFolder, hosts: int) -> Path:
+    """Only rank 0 writes it, and GPUs share autotuning: those that miss wait for those that hit."""
+    # By version, because how a kernel is partitioned is not in the key.
+    return (storage.cache_dir() if hosts == 1 else folder.path) / f"xla-{te_praxis.__version__}"
+
+
+def _use_compilation_cache(folder: JobFolder) -> None:
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only rank 0 finds its step in the cache, and its collectives can then deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.config.jax_compilation_cache_dir is None:
+        path = compilation_cache_dir(folder, jax.process_count())
+        jax.config.update("jax_compilation_cache_dir", str(path))
     # The key would otherwise hold the address of a Python callback, and never match.
     jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    compilation_cache.reset_cache()
 
 
 def _check_mesh(model: Any) -> None:
@@ -179,7 +189,6 @@ def run(job: Job, console: Console) -> int:
     if not flags["verbosity"].present:
         logging.set_verbosity(logging.INFO)
     job.cluster.join(job.coordinator_timeout)
-    use_compilation_cache()
     setup_jax.setup_jax(
         flags.globally_use_hardware_rng,
         flags.jax_backend_target,
@@ -187,10 +196,7 @@ def run(job: Job, console: Console) -> int:
         flags.jax_enable_checks,
         flags.jax_traceback_filtering_option,
     )
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        # Only rank 0 finds its step in the cache, and its collectives can then deadlock.
-        jax.config.update("jax_enable_compilation_cache", False)
-        compilation_cache.reset_cache()
+    _use_compilation_cache(job.folder)
     if flags.tfds_data_dir is not None:
         import seqio
 
