@@ -19,6 +19,8 @@ for name, flags in {
     "bfloat16": [],
     "delayed": ["--fp8=delayed"],
     "current": ["--fp8=current"],
+    # How far a run moves for no good reason.
+    "bfloat16, nudged": ["--fdl.LEARNING_RATE=2.001e-3"],
 }.items():
     train = [
         sys.executable,

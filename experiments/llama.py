@@ -17,7 +17,8 @@ class SmallLlama(Accelerated, Llama):
     FPROP_DTYPE = jnp.float32
     USE_REPEATED_LAYER = False
     MAX_SEQ_LEN, GLOBAL_BATCH = 256, 8
-    LEARNING_RATE, WARMUP_STEPS = 3e-3, 20
+    # With a short warm-up the first steps are unstable: the loss ends higher, and by chance.
+    LEARNING_RATE, WARMUP_STEPS = 2e-3, 100
     STEPS = DECAY_END = 400
     CHECKPOINT_EVERY_N_STEPS = EVAL_INTERVAL_STEPS = 100
     SUMMARY_INTERVAL_STEPS = 1

@@ -16,7 +16,15 @@ WORKLOADS = "te_praxis.experiments.workloads"
 # A job on text that takes a few milliseconds a step.
 SMALL = [
     f"--fdl.{x}"
-    for x in ("NUM_LAYERS=1", "MODEL_DIMS=32", "HIDDEN_DIMS=48", "MAX_SEQ_LEN=32", "GLOBAL_BATCH=4")
+    for x in (
+        "NUM_LAYERS=1",
+        "MODEL_DIMS=32",
+        "HIDDEN_DIMS=48",
+        "MAX_SEQ_LEN=32",
+        "GLOBAL_BATCH=4",
+        "LEARNING_RATE=3e-3",
+        "WARMUP_STEPS=20",
+    )
 ]
 
 _FORKS = multiprocessing.get_context("forkserver")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from te_praxis.job import cluster
+from te_praxis.job.folder import JobFolder
 from tests.jobs import runner
 from tests.jobs.runner import WORKLOADS
 
@@ -34,6 +35,13 @@ def test_the_default_corpus_with_evaluation_and_a_cache_that_hits(tmp_path):
     )
     runner.run(*flags, f"--job_log_dir={tmp_path}/b", devices=2)
     assert "cache hit for 'jit__wrapped_step_fn'" in (tmp_path / "b/train.log").read_text()
+
+
+def test_several_hosts_keep_compiled_programs_where_all_of_them_look(tmp_path):
+    from te_praxis.job.trainer import compilation_cache_dir
+
+    alone, several = (compilation_cache_dir(JobFolder(tmp_path), hosts) for hosts in (1, 2))
+    assert several.parent == tmp_path != alone.parent
 
 
 def test_the_data_and_the_checkpoint_fit_another_mesh_and_host_count(text_job, finished, tmp_path):
@@ -151,6 +159,8 @@ def test_a_job_folder_of_format_1_goes_on_and_generates(tmp_path):
         f"--data={tmp_path}/words.jsonl",
         "--fp8=delayed",
         "--steps=24",
+        "--fdl.LEARNING_RATE=3e-3",  # the schedule of the expected losses
+        "--fdl.WARMUP_STEPS=20",
     )
     np.testing.assert_allclose(runner.losses(tmp_path / "job"), expected["losses"], rtol=5e-3)
 
@@ -164,8 +174,6 @@ def test_an_absent_coordinator_times_out_with_its_address(tmp_path):
 
 
 def test_launch_stops_everything_and_names_the_rank_that_died(tmp_path):
-    from te_praxis.job.folder import JobFolder
-
     command = [
         sys.executable,
         "-m",
