@@ -1,28 +1,40 @@
-"""Praxis's own tests, from the installed package, on stock layers and then on ours."""
+"""Praxis's own tests, from the installed package, on our layers and, if they fail, on stock."""
 
+import contextlib
 import importlib
 import io
 import unittest
+from types import SimpleNamespace
+from unittest import mock
 
+import jax
 import pytest
 from absl import flags
+from absl.testing import flagsaver
+from lingvo.core import py_utils as lingvo_utils  # noqa: F401  (it defines enable_asserts)
 from praxis import base_layer, pax_fiddle
+from praxis.layers import grouped_query_attention
 
-import te_praxis
-from te_praxis.accelerate import REPLACEMENTS
+import te_praxis.layers
 from te_praxis.kernels import Kernel
 
-MODULES = [
-    "normalizations_test",
+QUICK = ["normalizations_test"]
+SLOW = [
     "grouped_query_attention_test",
     "multi_query_attention_test",
     "attentions_test",
     "transformers_test",
+    "transformer_models_test",
+    "embedding_softmax_test",
 ]
 EXCEPTIONS = {
     "NormalizationsTest.test_higher_intermediate_precision": (
         "It wants equal bits where the result is exactly between two bfloat16 values. Our "
         "1 / sqrt and XLA's rsqrt differ in float32's last place, and so round it differently."
+    ),
+    "EmbeddingSoftmaxTest.test_rotary_position_embedding_layer_2d": (
+        "It wants the bits of separately rounded products. The kernel fuses a multiply and an add, "
+        "and differs by at most 3e-7 of the value."
     ),
 }
 
@@ -33,54 +45,60 @@ def cases(suite):
 
 
 def failure(test):
-    result = unittest.TextTestRunner(stream=io.StringIO()).run(test)
+    # Lingvo is these tests' oracle. Its shape assertions are C++ ops that need a newer glibc.
+    with flagsaver.flagsaver(enable_asserts=False):
+        result = unittest.TextTestRunner(stream=io.StringIO()).run(test)
     return next((trace for _, trace in result.errors + result.failures), None)
 
 
-@pytest.mark.parametrize(
-    "name", [MODULES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in MODULES[1:])]
-)
-def test_ours_pass_wherever_stock_layers_do(name, monkeypatch):
-    flags.FLAGS.mark_as_parsed()
-    module, kernel_calls, call = (
-        importlib.import_module(f"praxis.layers.{name}"),
-        [],
-        Kernel.__call__,
-    )
+@contextlib.contextmanager
+def on_our_layers(module):
+    """Yields the kernels that are called."""
+    kernels, call = [], Kernel.__call__
 
     def instantiate(config, **kwargs):
-        return base_layer.instantiate(
-            te_praxis.accelerate(config) if isinstance(config, pax_fiddle.Config) else config,
-            **kwargs,
-        )
+        if isinstance(config, pax_fiddle.Config):
+            config = te_praxis.accelerate(config)
+        return base_layer.instantiate(config, **kwargs)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(module, "instantiate", instantiate, raising=False)
-        if name == "grouped_query_attention_test":  # it makes its layers without configs
-            stock = module.grouped_query_attention.GroupedQueryAttention
-            patch.setattr(module.grouped_query_attention, stock.__name__, REPLACEMENTS[stock])
-        patch.setattr(
-            Kernel,
-            "__call__",
-            lambda *args, **kwargs: kernel_calls.append(1) or call(*args, **kwargs),
-        )
-        ours = {
-            test.id(): failure(test)
-            for test in cases(unittest.defaultTestLoader.loadTestsFromModule(module))
-        }
-    again = (
-        test
-        for test in cases(unittest.defaultTestLoader.loadTestsFromModule(module))
-        if ours[test.id()]
-    )
-    only_ours = {
-        test.id().split(".", 3)[3]: ours[test.id()][-600:] for test in again if not failure(test)
-    }
-    print(
-        f"{name}: {len(ours)} tests, {sum(map(bool, ours.values()))} fail, "
-        f"{len(only_ours)} only on ours"
-    )
-    assert kernel_calls
-    assert {
-        test: trace for test, trace in only_ours.items() if not test.startswith(tuple(EXCEPTIONS))
-    } == {}
+    def noted_call(kernel, *args, **kwargs):
+        kernels.append(kernel)
+        return call(kernel, *args, **kwargs)
+
+    # One module makes its layers without configs.
+    grouped = SimpleNamespace(**vars(grouped_query_attention))
+    grouped.GroupedQueryAttention = te_praxis.layers.GroupedQueryAttention
+    with (
+        mock.patch.object(module, "grouped_query_attention", grouped, create=True),
+        mock.patch.object(module, "instantiate", instantiate, create=True),
+        mock.patch.object(pax_fiddle.PaxConfig, "Instantiate", instantiate),
+        mock.patch.object(Kernel, "__call__", noted_call),
+    ):
+        yield kernels
+
+
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
+def test_ours_pass_wherever_stock_layers_do(name, monkeypatch):
+    module = importlib.import_module(f"praxis.layers.{name}")
+    if name == "grouped_query_attention_test":  # it makes a 2x2 mesh of all devices
+        monkeypatch.setattr(jax, "devices", mock.Mock(return_value=jax.devices()[:4]))
+    flags.FLAGS.mark_as_parsed()
+    twice = [cases(unittest.defaultTestLoader.loadTestsFromModule(module)) for _ in range(2)]
+    outcomes, only_ours = [], {}
+    for test, again in zip(*twice, strict=True):
+        with on_our_layers(module) as kernels:
+            trace = failure(test)
+        label, outcome = test.id().split(".", 3)[3], "passes" + " on kernels" * bool(kernels)
+        if trace and (on_stock := failure(again)):
+            outcome = "fails on stock too"
+            print(f"{label} {outcome}: {on_stock[-300:]}")
+        elif trace and label.startswith(tuple(EXCEPTIONS)):
+            outcome = "is a listed exception"
+        elif trace:
+            outcome, only_ours[label] = "fails", trace[-1500:]
+            print(f"{label} {outcome}: {only_ours[label]}")
+        outcomes.append(outcome)
+    print(name, {outcome: outcomes.count(outcome) for outcome in set(outcomes)})
+    assert not only_ours and "passes on kernels" in outcomes
