@@ -24,6 +24,7 @@ from te_praxis.job.cluster import Cluster
 from te_praxis.job.console import Console
 from te_praxis.job.folder import JobFolder, Recipe, Record
 from te_praxis.job.supervision import Supervisor
+from te_praxis.kernels import loader
 from te_praxis.layers import templates
 from te_praxis.ops import selfcheck
 
@@ -78,9 +79,12 @@ def _check_mesh(model: Any) -> None:
 def _check_kernels(task: Any, console: Console) -> None:
     """A kernel that is wrong on this card must not reach a gradient."""
     backends = {getattr(node, "backend", "reference") for _, node, _ in templates.walk(task)}
-    if jax.default_backend() == "gpu" and backends - {"reference"}:
-        console.say("Checking the kernels on this GPU.")
-        selfcheck.require_agreement()
+    if jax.default_backend() != "gpu" or backends <= {"reference"}:
+        return
+    if "cuda" not in loader.platforms():  # installers hide the build's own warning
+        console.say("This build is CPU-only, so the GPU runs plain JAX. Install again with nvcc.")
+    console.say("Checking the kernels on this GPU.")
+    selfcheck.require_agreement()
 
 
 def _has_fp8_units() -> bool:

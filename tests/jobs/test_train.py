@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -42,6 +43,20 @@ def test_several_hosts_keep_compiled_programs_where_all_of_them_look(tmp_path):
 
     alone, several = (compilation_cache_dir(JobFolder(tmp_path), hosts) for hosts in (1, 2))
     assert several.parent == tmp_path != alone.parent
+
+
+@pytest.mark.parametrize("built", [{"cpu"}, {"cpu", "cuda"}], ids=["cpu_only", "with_cuda"])
+def test_on_a_gpu_the_kernels_are_checked_and_a_cpu_only_build_says_so(built, monkeypatch):
+    from te_praxis.experiments import SmallLlama
+
+    from te_praxis.job import trainer
+
+    task, console, check = SmallLlama().task(), mock.Mock(), mock.Mock()
+    monkeypatch.setattr(trainer.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(trainer.loader, "platforms", lambda: built)
+    monkeypatch.setattr(trainer.selfcheck, "require_agreement", check)
+    trainer._check_kernels(task, console)
+    assert check.called and ("CPU-only" in str(console.say.mock_calls)) == (built == {"cpu"})
 
 
 def test_the_data_and_the_checkpoint_fit_another_mesh_and_host_count(text_job, finished, tmp_path):
