@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from praxis import base_layer, pax_fiddle, py_utils
@@ -23,6 +24,14 @@ def test_names_that_have_moved():
 def test_none_stands_for_any_subtree_in_the_old_tree_map():
     assert jax.tree_map(max, [None, 1], [(5, 6), 2]) == [None, 2]
     assert jax.tree_map(str, [None], is_leaf=lambda x: x is None) == ["None"]
+
+
+def test_averages_are_found_when_only_some_are_loaded():
+    from paxml import tasks_lib, train_states
+
+    ema = py_utils.NestedMap(ema={"a": 1.5, "b": optax.MaskedNode()})
+    state = train_states.TrainState(0, {"a": 1.0, "b": optax.MaskedNode()}, [(ema,)], ())
+    assert tasks_lib.extract_ema(state).mdl_vars == {"a": 1.5, "b": None}
 
 
 def test_a_patch_leaves_what_a_library_still_has():

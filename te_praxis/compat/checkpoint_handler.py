@@ -119,7 +119,9 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
                 map(_placed, _from_msgpack(directory / self._aggregate_filename, wanted), shardings)
             )
         else:
-            arrays = self._read(stored, wanted, dict(zip(wanted, shardings, strict=True)))
+            # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
+            resize = flat_specs is not None and not self._check_shapes
+            arrays = self._read(stored, wanted, dict(zip(wanted, shardings, strict=True)), resize)
         if flat_specs is None:
             arrays = jax.device_get(arrays)
         if self._check_shapes:
@@ -127,7 +129,7 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
         return _pax()._tensorstore_reconstruct(item, arrays)
 
     def _read(
-        self, stored: StoredArrays, wanted: dict[str, Any], shardings: dict[str, Any]
+        self, stored: StoredArrays, wanted: dict[str, Any], shardings: dict[str, Any], resize: bool
     ) -> list[jax.Array]:
         present = set(stored.names())
         fresh = {
@@ -139,11 +141,9 @@ class TrainStateHandler(ocp.AsyncCheckpointHandler):
         if missing := [name for name in names if name not in present]:
             raise ValueError(
                 f"The checkpoint {stored.folder} lacks {len(missing)} of the model's variables, "
-                "such "
-                f"as {missing[0]}. It is damaged, or was written for another model."
+                f"such as {missing[0]}. It is damaged, or was written for another model."
             )
-        # Paxml pads variables that a mesh does not divide, so stored shapes may differ.
-        shapes: Any = [None if self._check_shapes else wanted[name].shape for name in names]
+        shapes: Any = [wanted[name].shape if resize else None for name in names]
         arrays = serialization.run_deserialization(
             [shardings[name] for name in names],
             [stored.spec(name) for name in names],

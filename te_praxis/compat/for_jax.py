@@ -31,23 +31,27 @@ def restore_moved_names(_: object) -> None:
     supply(np, "unicode_", np.str_)
 
 
-@_before_pax
-def restore_tree_map(_: object) -> None:
-    """It let None in the first tree stand for any subtree, which lazy prefix broadcast needs."""
+def old_tree_map(function: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+    """As in Pax's day, None in the first tree stands for any subtree of the others."""
     import jax
 
-    def tree_map(function: Any, tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
-        def is_own_leaf(x: Any) -> bool:
-            return is_leaf is not None and is_leaf(x)
+    def is_own_leaf(x: Any) -> bool:
+        return is_leaf is not None and is_leaf(x)
 
-        return jax.tree.map(
-            lambda x, *others: None if x is None and not is_own_leaf(x) else function(x, *others),
-            tree,
-            *rest,
-            is_leaf=lambda x: x is None or is_own_leaf(x),
-        )
+    return jax.tree.map(
+        lambda x, *others: None if x is None and not is_own_leaf(x) else function(x, *others),
+        tree,
+        *rest,
+        is_leaf=lambda x: x is None or is_own_leaf(x),
+    )
 
-    supply(jax, "tree_map", tree_map)
+
+@_before_pax
+def restore_tree_map(_: object) -> None:
+    """Decoding with lazy prefix broadcast needs its old treatment of None."""
+    import jax
+
+    supply(jax, "tree_map", old_tree_map)
 
 
 @_before_pax

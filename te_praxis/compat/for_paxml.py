@@ -3,8 +3,9 @@
 import abc
 from typing import Any
 
+from te_praxis.compat.for_jax import old_tree_map
 from te_praxis.compat.fp8_state import is_fp8_state
-from te_praxis.compat.hooks import after_import
+from te_praxis.compat.hooks import Overlay, after_import
 
 
 @after_import("paxml.checkpoint_paths")
@@ -33,6 +34,13 @@ def replace_checkpoint_handlers(module: Any) -> None:
     module.PaxCheckpointHandler = module.FlaxCheckpointHandler = TrainStateHandler
 
 
+@after_import("paxml.tasks_lib")
+def pass_over_unwanted_averages(module: Any) -> None:
+    """Starting from a checkpoint's EMA maps over a tree with None for the weights left out."""
+    jax = module.jax
+    module.jax = Overlay(jax, tree_util=Overlay(jax.tree_util, tree_map=old_tree_map))
+
+
 @after_import("paxml.checkpoint_metadata")
 def compare_variables_by_name(module: Any) -> None:
     """Paxml pairs variables by position, which FP8 state would shift, and names no difference."""
@@ -43,14 +51,16 @@ def compare_variables_by_name(module: Any) -> None:
         named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
         return {name: x for name, x in named.items() if not is_fp8_state(name)}
 
+    def described(array: Any) -> object:
+        if array is None:
+            return "absent"
+        return "masked" if array.is_optax_masked_node else array.unpadded_shape_dtype_struct
+
     def is_compatible(self: Any, other: Any) -> bool:
         model, stored = variables(self), variables(other)
         for name in sorted(model.keys() | stored.keys()):
             if not (name in model and name in stored and model[name].is_compatible(stored[name])):
-                was, now = (
-                    side[name].unpadded_shape_dtype_struct if name in side else "absent"
-                    for side in (stored, model)
-                )
+                was, now = described(stored.get(name)), described(model.get(name))
                 raise ValueError(
                     f"The model differs from the checkpoint's: {name} was {was} and is now {now}."
                 )

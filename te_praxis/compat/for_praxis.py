@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from te_praxis.compat.for_jax import PMAP_AXIS
-from te_praxis.compat.hooks import after_import
+from te_praxis.compat.hooks import Overlay, after_import
 
 
 @after_import("praxis.py_utils")
@@ -86,8 +86,7 @@ def accept_newshape(module: Any) -> None:
     """Beam search passes `newshape` to `jnp.reshape`, which now calls it `shape`."""
     jnp = module.jnp
     if "newshape" not in inspect.signature(jnp.reshape).parameters:
-        module.jnp = types.ModuleType(jnp.__name__)
-        vars(module.jnp).update(vars(jnp), reshape=lambda x, newshape: jnp.reshape(x, newshape))
+        module.jnp = Overlay(jnp, reshape=lambda x, newshape: jnp.reshape(x, newshape))
 
 
 @after_import("praxis.layers.pipeline")

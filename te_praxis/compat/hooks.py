@@ -32,6 +32,16 @@ def supply(owner: object, name: str, value: object) -> None:
             setattr(owner, name, value)
 
 
+class Overlay:
+    """A library as one module sees it: the same, but for these attributes."""
+
+    def __init__(self, library: object, **attributes: object) -> None:
+        vars(self).update(attributes, _library=library)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._library, name)
+
+
 class _PatchingLoader(importlib.abc.Loader):
     def __init__(self, loader: importlib.abc.Loader) -> None:
         self._loader = loader

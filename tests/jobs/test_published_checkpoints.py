@@ -166,6 +166,41 @@ def test_restore_transformations(tmp_path):
         restore(transforms={})
 
 
+@pytest.mark.parametrize("flags", [[], ["--fp8=delayed"]], ids=["plain", "fp8"])
+def test_a_new_job_starts_from_one_by_paxmls_loading_rules(flags, tmp_path, monkeypatch):
+    (tmp_path / "warm.py").write_text(
+        f"""
+from paxml import tasks_lib
+from te_praxis.experiments import workloads
+
+class Warm(workloads.TinyGptResumed):
+    def task(self):
+        task = super().task()
+        rules = tasks_lib.CheckpointLoadingRules(
+            super().task(),
+            [("(.*)", "{{}}")],
+            load_step=True,
+            load_opt_states=True,
+            input_specs_provider_p=self.get_input_specs_provider_params(),
+        )
+        task.train.init_from_checkpoint_rules = {{"{tmp_path}/old/checkpoints": rules}}
+        return task
+"""
+    )
+    runner.unpack("TinyGpt", tmp_path / "old")
+    monkeypatch.syspath_prepend(tmp_path)
+    runner.run("train", "--exp=warm.Warm", f"--job_log_dir={tmp_path}/new", *flags)
+    assert_published_losses("TinyGpt", tmp_path / "new", tolerance=0.02 if flags else 1e-3)
+
+
+def test_without_a_mesh_an_array_is_never_padded_to_fit(tmp_path):
+    def state(size):
+        return train_states.TrainState(np.uint32(1), {"w": np.ones(size, np.float32)}, [], ())
+
+    checkpoints.save_checkpoint(state(3), tmp_path)
+    assert checkpoints.restore_checkpoint(state(5), tmp_path).mdl_vars["w"].tolist() == [1, 1, 1]
+
+
 def test_a_lost_chunk_or_another_model_is_refused_by_name(tmp_path):
     job = resume("TinyGpt", tmp_path)
     assert "ffn_layer1.bias.b was" in runner.run(*job, "--fdl.HIDDEN_DIMS=256", status=1)
