@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import io
 import unittest
-from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -16,6 +15,7 @@ from praxis import base_layer, pax_fiddle
 from praxis.layers import grouped_query_attention
 
 import te_praxis.layers
+from te_praxis.compat.hooks import Overlay
 from te_praxis.kernels import Kernel
 
 QUICK = ["normalizations_test"]
@@ -66,8 +66,9 @@ def on_our_layers(module):
         return call(kernel, *args, **kwargs)
 
     # One module makes its layers without configs.
-    grouped = SimpleNamespace(**vars(grouped_query_attention))
-    grouped.GroupedQueryAttention = te_praxis.layers.GroupedQueryAttention
+    grouped = Overlay(
+        grouped_query_attention, GroupedQueryAttention=te_praxis.layers.GroupedQueryAttention
+    )
     with (
         mock.patch.object(module, "grouped_query_attention", grouped, create=True),
         mock.patch.object(module, "instantiate", instantiate, create=True),
