@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,15 @@ MUTABLE = [base_layer.AUX_LOSS, base_layer.SUMMARIES, base_layer.NON_TRAINABLE]
 
 def context(**hparams):
     return base_layer.JaxContext.new_context(hparams=base_layer.JaxContext.HParams(**hparams))
+
+
+@contextlib.contextmanager
+def expecting_native_calls():
+    """For code that compiles its own programs: fails unless one of them calls a native kernel."""
+    jax.clear_caches()  # what is already compiled is not lowered again
+    with mock.patch.object(jax.ffi, "ffi_call", wraps=jax.ffi.ffi_call) as ffi_call:
+        yield
+    assert any(call.args[0].startswith("te_praxis_") for call in ffi_call.call_args_list)
 
 
 def initial_variables(config, *args, **kwargs):

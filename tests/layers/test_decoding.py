@@ -8,7 +8,7 @@ from praxis.pax_fiddle import Config
 import te_praxis
 from te_praxis.job.generation import Decoding, continuation
 from te_praxis.layers import templates
-from tests.layers.harness import context, initial_variables, perturbed, tiny
+from tests.layers.harness import context, expecting_native_calls, initial_variables, perturbed, tiny
 from tests.ops.harness import assert_close
 
 CACHE = [base_layer.DECODE_CACHE]
@@ -38,7 +38,7 @@ def test_steps_equal_the_full_pass_and_the_cache_is_stocks(kind):
         base_layer.instantiate(c.lm_tpl.clone().set(name="lm"))
         for c in (te_praxis.accelerate(config), config)
     )
-    with context(do_eval=True):
+    with context(do_eval=True), expecting_native_calls():
         (full, cache), (_, stock_cache) = (
             jax.jit(lambda v, lm=lm: lm.apply(v, ids, 0.0 * ids, mutable=CACHE))(variables)
             for lm in (ours, stock)
@@ -69,8 +69,9 @@ class LongBeams(Decoding):
 )
 def test_paxs_decoders_give_stocks_tokens(decoding):
     config, _, variables = model("multi_query")
-    found, expected = (
-        continuation(base_layer.instantiate(c), variables, [3, 4, 5], decoding, start=0, end=39)
-        for c in (te_praxis.accelerate(config), config)
-    )
+    with expecting_native_calls():
+        found, expected = (
+            continuation(base_layer.instantiate(c), variables, [3, 4, 5], decoding, start=0, end=39)
+            for c in (te_praxis.accelerate(config), config)
+        )
     assert found == expected and len(found) > 1

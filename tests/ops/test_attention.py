@@ -8,7 +8,7 @@ import pytest
 from te_praxis import ops
 from te_praxis.ops import Visibility
 from tests.ops import oracles
-from tests.ops.harness import check, float64, normal, with_gradients
+from tests.ops.harness import assert_ran, check, float64, normal, with_gradients
 
 KERNELS = ["attention_forward", "attention_backward"]
 
@@ -209,6 +209,8 @@ def test_one_document_never_changes_another(backend, qkv):
     segments, arrays = packed(1, 150), qkv(1, 150, kv_heads=1)
     visibility = Visibility(causal=True, segment_ids=segments)
     run = jax.jit(with_gradients(partial(ops.attention, visibility=visibility, backend=backend)))
+    run = run.lower(arrays, arrays["query"]).compile()
+    assert_ran(run, backend, *KERNELS)
     second = (segments == 2)[..., None, None]
     changed = {name: np.where(second, -3 * x, x) for name, x in arrays.items()}
     before, after = (jax.tree.leaves(float64(run(xs, xs["query"]))) for xs in (arrays, changed))

@@ -7,7 +7,14 @@ import pytest
 from te_praxis import ops
 from te_praxis.ops import casts
 from tests.ops import oracles
-from tests.ops.harness import assert_close, each_instruction_set, float64, native_calls, normal
+from tests.ops.harness import (
+    assert_close,
+    assert_ran,
+    each_instruction_set,
+    float64,
+    native_calls,
+    normal,
+)
 
 FORMATS = pytest.mark.parametrize(
     "fp8", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2], ids=["e4m3", "e5m2"]
@@ -56,7 +63,10 @@ def test_scale_amax_and_saturation_on_an_odd_size(backend, dtype):
 
 def test_each_of_a_batch_has_its_own_scale_and_amax(backend):
     x, scales = normal(0, 3, 5, 40), np.float32([1, 8, 64])
-    y, amax = jax.vmap(lambda x, scale: ops.cast_to_fp8(x, scale, backend=backend))(x, scales)
+    cast = jax.vmap(lambda x, scale: ops.cast_to_fp8(x, scale, backend=backend))
+    compiled = jax.jit(cast).lower(x, scales).compile()
+    assert_ran(compiled, backend, casts.CAST.name)
+    y, amax = compiled(x, scales)
     assert y.tobytes() == saturated(x * scales[:, None, None], jnp.float8_e4m3fn).tobytes()
     np.testing.assert_array_equal(amax, np.abs(x).max(axis=(1, 2)))
 
