@@ -21,12 +21,13 @@ class Forward {
   Forward(const AttentionArgs& a, Carver& carver)
       : a_(a),
         walk_(a, carver),
-        queries_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
-        totals_(carver.Take(kBlockStrips * ColumnFloats(a.value_dim))),
+        queries_(carver.Take(kMaxStrips * ColumnFloats(a.key_dim))),
+        totals_(carver.Take(kMaxStrips * ColumnFloats(a.value_dim))),
         rows_(carver.Take(RowFloats(Max(a.key_dim, a.value_dim)))) {}
 
-  void Run(Head head, int64_t block) {
-    walk_.Start(head, block);
+  void Run(Block block) {
+    const Head head = block.head;
+    walk_.Start(block);
     for (int s = 0; s < walk_.strip_count; ++s) {
       PackQueries(a_, head, walk_.strips[s], rows_, queries_ + s * ColumnFloats(a_.key_dim));
       Fill(Totals(s), ColumnFloats(a_.value_dim), 0);
@@ -36,8 +37,8 @@ class Forward {
     }
     walk_.Each(queries_, [&](int s) {
       Weigh(s);
-      Multiply<true>(walk_.unit, {RoundUp(a_.value_dim, kGemmRows), kStripQueries, walk_.count,
-                                  walk_.values, 1, RowStride(a_.value_dim), walk_.logits,
+      Multiply<true>(walk_.unit, {RoundUp(a_.value_dim, kGemmRows), kStripQueries, walk_.run.count,
+                                  walk_.run.values, 1, RowStride(a_.value_dim), walk_.logits,
                                   kStripQueries, Totals(s), kStripQueries});
     });
     for (int s = 0; s < walk_.strip_count; ++s) Finish(head, s);
@@ -49,27 +50,29 @@ class Forward {
   // Turns logits into weights relative to the running peak, and rescales what came before.
   void Weigh(int s) {
     float *logits = walk_.logits, *totals = Totals(s);
+    const int rows = walk_.run.rows;
     Floats peak[kStripVectors];
     for (int v = 0; v < kStripVectors; ++v) peak[v] = Load(peak_[s] + v * kLanes);
-    for (int j = 0; j < kLogits; j += kStripQueries) {
+    for (int j = 0; j < rows * kStripQueries; j += kStripQueries) {
       for (int v = 0; v < kStripVectors; ++v) peak[v] = Max(peak[v], Load(logits + j + v * kLanes));
     }
     for (int i = 0; i < kStripQueries; i += kLanes) {
       Floats base = peak[i / kLanes] == -kInfinity ? Floats{} : peak[i / kLanes];
       Floats decay = ExpOfNonPositive(Load(peak_[s] + i) - base), sum{};
 #pragma GCC unroll 4
-      for (int j = i; j < kLogits; j += kStripQueries) {
+      for (int j = i; j < rows * kStripQueries; j += kStripQueries) {
         Floats weight = ExpOfNonPositive(Load(logits + j) - base);
         Store(logits + j, weight);
         sum += weight;
       }
       Store(peak_[s] + i, peak[i / kLanes]);
       Store(sum_[s] + i, Load(sum_[s] + i) * decay + sum);
+      if (Largest(-decay) == -1) continue;  // no peak rose, as is usual after the first tiles
       for (int64_t d = i, end = a_.value_dim * kStripQueries; d < end; d += kStripQueries) {
         Store(totals + d, Load(totals + d) * decay);
       }
     }
-    for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
+    for (int j = 0; a_.seeds && j < rows; ++j) {
       float* row = logits + j * kStripQueries;
       for (int i = 0; i < kStripQueries; i += kLanes) {
         Store(row + i, Load(row + i) * walk_.Kept(walk_.strips[s], j, i));
@@ -92,7 +95,7 @@ class Forward {
   const AttentionArgs& a_;
   KeyWalk walk_;
   float *queries_, *totals_, *rows_;
-  float peak_[kBlockStrips][kStripQueries], sum_[kBlockStrips][kStripQueries];
+  float peak_[kMaxStrips][kStripQueries], sum_[kMaxStrips][kStripQueries];
 };
 
 // Float32 sums for one key/value head: dk, then dv, in whole tiles.
@@ -121,55 +124,57 @@ class Backward {
       : a_(a),
         walk_(a, carver),
         dlogits_(carver.Take(kLogits)),
-        q_rows_(carver.Take(kBlockStrips * RowFloats(a.key_dim))),
-        q_columns_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
-        dout_rows_(carver.Take(kBlockStrips * RowFloats(a.value_dim))),
-        dout_columns_(carver.Take(kBlockStrips * ColumnFloats(a.value_dim))),
-        dq_(carver.Take(kBlockStrips * ColumnFloats(a.key_dim))),
-        row_(carver.Take(Max(a.key_dim, a.value_dim))) {}
+        q_rows_(carver.Take(kMaxStrips * RowFloats(a.key_dim))),
+        q_columns_(carver.Take(kMaxStrips * ColumnFloats(a.key_dim))),
+        dout_rows_(carver.Take(kMaxStrips * RowFloats(a.value_dim))),
+        dout_columns_(carver.Take(kMaxStrips * ColumnFloats(a.value_dim))),
+        dq_(carver.Take(kMaxStrips * ColumnFloats(a.key_dim))),
+        row_(carver.Take(a.value_dim)) {}
 
   // Writes a block's dq, and adds its share of dk and dv.
-  void Run(Head head, int64_t block, KeyGradients sums) {
+  void Run(Block block, KeyGradients sums) {
     const int64_t h = a_.key_dim, v = a_.value_dim;
-    Pack(head, block);
+    Pack(block);
     Fill(dq_, walk_.strip_count * ColumnFloats(h), 0);
     walk_.Each(q_columns_, [&](int s) {
       Differentiate(s);
-      int64_t queries = walk_.strips[s].count;
-      Multiply<true>(walk_.unit, {kTileKeys, RoundUp(v, kLanes), queries, walk_.logits,
+      const int64_t queries = walk_.strips[s].count;
+      const KeyRun& run = walk_.run;
+      Multiply<true>(walk_.unit, {run.rows, RoundUp(v, kLanes), queries, walk_.logits,
                                   kStripQueries, 1, dout_rows_ + s * RowFloats(v), RowStride(v),
-                                  sums.dv + walk_.first * Padded(v), Padded(v)});
-      Multiply<true>(walk_.unit, {kTileKeys, RoundUp(h, kLanes), queries, dlogits_, kStripQueries,
-                                  1, q_rows_ + s * RowFloats(h), RowStride(h),
-                                  sums.dk + walk_.first * Padded(h), Padded(h)});
-      Multiply<true>(walk_.unit, {RoundUp(h, kGemmRows), kStripQueries, walk_.count, walk_.keys, 1,
-                                  RowStride(h), dlogits_, kStripQueries, dq_ + s * ColumnFloats(h),
-                                  kStripQueries});
+                                  sums.dv + run.first * Padded(v), Padded(v)});
+      Multiply<true>(walk_.unit, {run.rows, RoundUp(h, kLanes), queries, dlogits_, kStripQueries, 1,
+                                  q_rows_ + s * RowFloats(h), RowStride(h),
+                                  sums.dk + run.first * Padded(h), Padded(h)});
+      Multiply<true>(walk_.unit,
+                     {RoundUp(h, kGemmRows), kStripQueries, run.count, run.keys, 1, RowStride(h),
+                      dlogits_, kStripQueries, dq_ + s * ColumnFloats(h), kStripQueries});
     });
     float scales[kStripQueries];
     Fill(scales, kStripQueries, a_.scale);
     for (int s = 0; s < walk_.strip_count; ++s) {
-      walk_.strips[s].Write(a_, head, dq_ + s * ColumnFloats(h), scales, h, row_, a_.dq);
+      walk_.strips[s].Write(a_, block.head, dq_ + s * ColumnFloats(h), scales, h, q_rows_, a_.dq);
     }
   }
 
   // Adds a block's logit gradients to a [queries, keys] matrix.
-  void AddToBias(Head head, int64_t block, float* dbias) {
-    Pack(head, block);
+  void AddToBias(Block block, float* dbias) {
+    Pack(block);
     walk_.Each(q_columns_, [&](int s) {
       Differentiate(s);
       const Strip& strip = walk_.strips[s];
       for (int64_t i = 0; i < strip.count; ++i) {
-        float* row = dbias + (strip.first + i) * a_.keys + walk_.first;
-        for (int j = 0; j < walk_.count; ++j) row[j] += dlogits_[j * kStripQueries + i];
+        float* row = dbias + (strip.first + i) * a_.keys + walk_.run.first;
+        for (int j = 0; j < walk_.run.count; ++j) row[j] += dlogits_[j * kStripQueries + i];
       }
     });
   }
 
  private:
-  void Pack(Head head, int64_t block) {
+  void Pack(Block block) {
     const int64_t h = a_.key_dim, v = a_.value_dim;
-    walk_.Start(head, block);
+    const Head head = block.head;
+    walk_.Start(block);
     const int64_t first = (head.example * a_.heads + head.index) * a_.queries;
     for (int s = 0; s < walk_.strip_count; ++s) {
       const Strip& strip = walk_.strips[s];
@@ -197,16 +202,17 @@ class Backward {
   void Differentiate(int s) {
     Multiply<false>(
         walk_.unit,
-        {kTileKeys, kStripQueries, a_.value_dim, walk_.values, RowStride(a_.value_dim), 1,
+        {walk_.run.rows, kStripQueries, a_.value_dim, walk_.run.values, RowStride(a_.value_dim), 1,
          dout_columns_ + s * ColumnFloats(a_.value_dim), kStripQueries, dlogits_, kStripQueries});
     float *logits = walk_.logits, *dlogits = dlogits_;
     const float inverse_cap = a_.cap > 0 ? 1 / a_.cap : 0;
     const bool dropout = a_.seeds;
+    const int rows = walk_.run.rows;
     for (int i = 0; i < kStripQueries; i += kLanes) {
       const Floats peak = Load(peak_[s] + i), log_sum = Load(log_sum_[s] + i);
       const Floats expected = Load(expected_[s] + i);
-#pragma GCC unroll 2
-      for (int j = 0; j < kTileKeys; ++j) {
+#pragma GCC unroll 4
+      for (int j = 0; j < rows; ++j) {
         const int at = j * kStripQueries + i;
         Floats logit = Load(logits + at), probability = ExpOfNonPositive(logit - peak - log_sum);
         Floats kept = dropout ? walk_.Kept(walk_.strips[s], j, i) : Splat(1);
@@ -224,28 +230,29 @@ class Backward {
   const AttentionArgs& a_;
   KeyWalk walk_;
   float *dlogits_, *q_rows_, *q_columns_, *dout_rows_, *dout_columns_, *dq_, *row_;
-  float peak_[kBlockStrips][kStripQueries], log_sum_[kBlockStrips][kStripQueries];
-  float expected_[kBlockStrips][kStripQueries];  // dout . out
+  float peak_[kMaxStrips][kStripQueries], log_sum_[kMaxStrips][kStripQueries];
+  float expected_[kMaxStrips][kStripQueries];  // dout . out
 };
 
 }  // namespace
 
-CpuJob* AttentionForward(const AttentionArgs& a, int64_t) {
-  const int64_t blocks = CeilDiv(a.queries, kBlockQueries);
-  JobSize size{a.examples * a.heads * blocks, WorkerFloats<Forward>(a)};
+CpuJob* AttentionForward(const AttentionArgs& a, int64_t threads) {
+  const int64_t heads = a.examples * a.heads;
+  const Blocks blocks(a, heads, threads);
+  JobSize size{heads * blocks.count, WorkerFloats<Forward>(a)};
   return MakeJob(size, [=](int64_t task, JobMemory memory) {
     Carver carver(memory.worker);
-    Head head{task / blocks / a.heads, static_cast<int32_t>(task / blocks % a.heads)};
+    Head head{task % heads / a.heads, static_cast<int32_t>(task % a.heads)};
     // Late blocks see the most keys, so they go first.
-    Forward(a, carver).Run(head, blocks - 1 - task % blocks);
+    Forward(a, carver).Run(blocks.Of(head, blocks.count - 1 - task / heads));
   });
 }
 
 CpuJob* AttentionBackward(const AttentionArgs& a, int64_t threads) {
   // One task owns a key/value head's sums. With too few such heads to fill the threads, several
   // tasks share each head's queries, and the last to finish adds up their sums.
-  const int64_t blocks = CeilDiv(a.queries, kBlockQueries), units = blocks * a.heads_per_kv();
-  const int64_t owners = a.examples * a.kv_heads;
+  const Blocks blocks(a, a.examples * a.heads, threads);
+  const int64_t units = blocks.count * a.heads_per_kv(), owners = a.examples * a.kv_heads;
   const int64_t parts = Min(units, CeilDiv(2 * threads, owners));
   const int64_t own = WorkerFloats<Backward>(a), floats = KeyGradients::Floats(a);
   JobSize size = parts == 1 ? JobSize{owners, own + floats, 0, owners}
@@ -260,7 +267,7 @@ CpuJob* AttentionBackward(const AttentionArgs& a, int64_t threads) {
     Backward worker(a, carver);
     for (int64_t unit = part; unit < units; unit += parts) {
       int32_t head = kv_head * a.heads_per_kv() + unit % a.heads_per_kv();
-      worker.Run({example, head}, unit / a.heads_per_kv(), KeyGradients(a, sums));
+      worker.Run(blocks.Of({example, head}, unit / a.heads_per_kv()), KeyGradients(a, sums));
     }
     if (FinishedLast(memory.counters + owner, parts)) {
       SumIntoFirst(all_sums, parts, floats);
@@ -269,19 +276,21 @@ CpuJob* AttentionBackward(const AttentionArgs& a, int64_t threads) {
   });
 }
 
-CpuJob* AttentionBiasGradient(const AttentionArgs& a, int64_t) {
-  const int64_t blocks = CeilDiv(a.queries, kBlockQueries);
-  JobSize size{BiasUsers::Matrices(a) * blocks, WorkerFloats<Backward>(a)};
+CpuJob* AttentionBiasGradient(const AttentionArgs& a, int64_t threads) {
+  const Blocks blocks(a, BiasUsers::Matrices(a), threads);
+  JobSize size{BiasUsers::Matrices(a) * blocks.count, WorkerFloats<Backward>(a)};
   return MakeJob(size, [=](int64_t task, JobMemory memory) {
-    const int64_t matrix = task / blocks, block = task % blocks, first = block * kBlockQueries;
+    const int64_t matrix = task / blocks.count;
+    Block block = blocks.Of({}, task % blocks.count);
     float* dbias = a.dbias.data + matrix * a.queries * a.keys;
-    Fill(dbias + first * a.keys, Min<int64_t>(kBlockQueries, a.queries - first) * a.keys, 0);
+    Fill(dbias + int64_t{block.first} * a.keys, int64_t{block.count} * a.keys, 0);
     Carver carver(memory.worker);
     Backward worker(a, carver);
     const BiasUsers users(a, matrix);
     for (int64_t example = 0; example < users.examples; ++example) {
       for (int32_t head = 0; head < users.heads; ++head) {
-        worker.AddToBias({users.first_example + example, users.first_head + head}, block, dbias);
+        block.head = {users.first_example + example, users.first_head + head};
+        worker.AddToBias(block, dbias);
       }
     }
   });

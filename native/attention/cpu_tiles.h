@@ -9,9 +9,9 @@
 namespace te_praxis::TE_PRAXIS_ISA {
 
 constexpr int kStripQueries = 48;  // a whole number of three-vector panels at every vector width
-constexpr int kTileKeys = 64;
-constexpr int kBlockStrips = 6;
-constexpr int kBlockQueries = kBlockStrips * kStripQueries;
+constexpr int kTileKeys = 96;
+constexpr int kGroupKeys = 16;  // a strip leaves out the groups at a tile's ends that it cannot see
+constexpr int kMaxStrips = 16;  // in a block
 constexpr int kLogits = kTileKeys * kStripQueries;
 
 // Queries take the scale as they are packed, unless rounding to pairs would then change them.
@@ -51,6 +51,30 @@ struct Head {
   int32_t index;
 };
 
+// The queries of one head that share each reading of its keys.
+struct Block {
+  Head head;
+  int32_t first, count;
+};
+
+// Cuts each head's queries into blocks: as few as keep the threads busy.
+struct Blocks {
+  Blocks(const AttentionArgs& a, int64_t heads, int64_t threads) : queries(a.queries) {
+    const int64_t strips = Max<int64_t>(1, CeilDiv(queries, kStripQueries));
+    const int64_t most = Min<int64_t>(kMaxStrips, Max<int64_t>(4, heads * strips / (8 * threads)));
+    height = CeilDiv(strips, CeilDiv(strips, most)) * kStripQueries;
+    count = CeilDiv(queries, height);
+  }
+
+  Block Of(Head head, int64_t index) const {
+    const int32_t first = index * height;
+    return {head, first, Min(height, queries - first)};
+  }
+
+  int32_t queries, height;
+  int64_t count;
+};
+
 struct Strip {
   void Describe(const AttentionArgs& a, Head head, int32_t first_query) {
     first = first_query;
@@ -71,11 +95,18 @@ struct Strip {
              kStripQueries, rows);
   }
 
-  // Writes [dim, queries], times each query's factor, to such an array.
+  // Writes [dim, queries], times each query's factor, to such an array, by way of `rows`.
   void Write(const AttentionArgs& a, Head head, const float* columns, const float* factors,
-             int64_t dim, float* row, void* array) const {
+             int64_t dim, float* rows, void* array) const {
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      for (int i = 0; i < count; i += kLanes) {
+        Transpose(columns + d * kStripQueries + i, kStripQueries, rows + i * RowStride(dim) + d,
+                  RowStride(dim));
+      }
+    }
     for (int i = 0; i < count; ++i) {
-      for (int64_t d = 0; d < dim; ++d) row[d] = columns[d * kStripQueries + i] * factors[i];
+      float* row = rows + i * RowStride(dim);
+      Scale(row, dim, factors[i]);
       WriteRow(a.dtype, array, a.QueryRow(head.example, first + i, head.index) * dim, dim, row);
     }
   }
@@ -86,87 +117,113 @@ struct Strip {
   uint32_t noise[kStripQueries];
 };
 
+// The keys of a tile that one strip works on. Rows from `count` to `rows` are masked.
+struct KeyRun {
+  int32_t first, count, rows;
+  const float *keys, *values;
+  const uint32_t* noise;
+};
+
 // Walks the key tiles of one head, for a block of strips.
 class KeyWalk {
  public:
   KeyWalk(const AttentionArgs& a, Carver& carver)
       : unit(UnitFor(a.dtype)),
-        keys(carver.Take(kTileKeys * RowStride(a.key_dim))),
-        values(carver.Take(kTileKeys * RowStride(a.value_dim))),
         logits(carver.Take(kLogits)),
-        a_(a) {}
+        a_(a),
+        keys_(carver.Take(kTileKeys * RowStride(a.key_dim))),
+        values_(carver.Take(kTileKeys * RowStride(a.value_dim))) {}
 
-  void Start(Head head, int64_t block) {
-    head_ = head;
-    int32_t first_query = block * kBlockQueries;
-    strip_count = Min<int64_t>(kBlockStrips, CeilDiv(a_.queries - first_query, kStripQueries));
-    for (int s = 0; s < strip_count; ++s)
-      strips[s].Describe(a_, head, first_query + s * kStripQueries);
+  void Start(Block block) {
+    head_ = block.head;
+    strip_count = CeilDiv(block.count, kStripQueries);
+    for (int s = 0; s < strip_count; ++s) {
+      strips[s].Describe(a_, head_, block.first + s * kStripQueries);
+    }
   }
 
-  // Calls visit(strip index) with `logits` ready, for each pair that is not wholly masked.
-  // `queries` holds each strip as [key_dim, queries], from `PackQueries`.
+  // Calls visit(strip index) with `run` and `logits` ready, for each pair that is not wholly
+  // masked. `queries` holds each strip as [key_dim, queries], from `PackQueries`.
   template <class Visit>
   void Each(const float* queries, Visit visit) {
-    for (first = 0; first < a_.keys; first += kTileKeys) {
-      count = Min(kTileKeys, a_.keys - first);
-      Span span = Span::Of(a_.KeyTag(head_.example, first));
-      for (int j = 1; j < kTileKeys; ++j)
-        span = span.With(Span::Of(a_.KeyTag(head_.example, first + j)));
+    for (first_ = 0; first_ < a_.keys; first_ += kTileKeys) {
+      DescribeTile();
       bool read = false;
       for (int s = 0; s < strip_count; ++s) {
         const Strip& strip = strips[s];
-        if (SeesNone(strip.span, span)) continue;
-        int shown = a_.mask.data ? CountShown(strip) : strip.count * count;
+        if (!ChooseRun(strip)) continue;
+        int shown = a_.mask.data ? CountShown(strip) : strip.count * run.count;
         if (shown == 0) continue;
         if (!read) ReadKeysAndValues();
         read = true;
-        Multiply<false>(unit, {kTileKeys, kStripQueries, a_.key_dim, keys, RowStride(a_.key_dim), 1,
-                               queries + s * Padded(a_.key_dim) * kStripQueries, kStripQueries,
+        Multiply<false>(unit, {run.rows, kStripQueries, a_.key_dim, run.keys, RowStride(a_.key_dim),
+                               1, queries + s * Padded(a_.key_dim) * kStripQueries, kStripQueries,
                                logits, kStripQueries});
-        if (!ScalesQueries(a_)) Scale(logits, kLogits, a_.scale);
+        if (!ScalesQueries(a_)) Scale(logits, run.rows * kStripQueries, a_.scale);
         if (a_.bias.data) AddBias(strip);
-        if (a_.cap > 0) Cap();
-        if (!SeesAll(strip.span, span)) ApplyTags(strip);
-        if (shown < strip.count * count) ApplyMask(strip);
+        if (a_.cap > 0) Cap(logits, run.rows * kStripQueries, a_.cap);
+        ApplyTags(strip);
+        if (shown < strip.count * run.count) ApplyMask(strip);
         visit(s);
       }
     }
   }
 
-  // What dropout multiplies key j's probabilities by, for the queries from i on.
+  // What dropout multiplies the probabilities of the run's key j by, for the queries from i on.
   TE_PRAXIS_INLINE Floats Kept(const Strip& strip, int j, int i) const {
-    Bits bits = Scramble(Load<Bits>(strip.noise + i) + noise_[j]);
+    Bits bits = Scramble(Load<Bits>(strip.noise + i) + run.noise[j]);
     return bits >= a_.drop_below ? Splat(a_.kept_scale) : Floats{};
   }
 
   const Unit unit;
-  float *const keys, *const values, *const logits;
-  Strip strips[kBlockStrips];
+  float* const logits;  // [run.rows, kStripQueries]
+  Strip strips[kMaxStrips];
   int strip_count = 0;
-  int32_t first = 0, count = 0;  // the current tile's keys
+  KeyRun run{};
 
  private:
+  void DescribeTile() {
+    count_ = Min(kTileKeys, a_.keys - first_);
+    for (int j = 0; j < Padded(count_); ++j) {
+      const Span key = Span::Of(a_.KeyTag(head_.example, first_ + j));
+      spans_[j / kGroupKeys] = j % kGroupKeys ? spans_[j / kGroupKeys].With(key) : key;
+    }
+  }
+
+  // False if the strip sees none of the tile.
+  bool ChooseRun(const Strip& strip) {
+    int begin = 0, end = Padded(count_);
+    while (begin < end && SeesNone(strip.span, spans_[begin / kGroupKeys])) begin += kGroupKeys;
+    while (begin < end && SeesNone(strip.span, spans_[end / kGroupKeys - 1])) end -= kGroupKeys;
+    run = {first_ + begin,
+           Min(end, count_) - begin,
+           end - begin,
+           keys_ + begin * RowStride(a_.key_dim),
+           values_ + begin * RowStride(a_.value_dim),
+           noise_ + begin};
+    return begin < end;
+  }
+
   void ReadKeysAndValues() {
-    int64_t row = a_.KeyRow(head_.example, first, head_.index / a_.heads_per_kv());
-    ReadTile(a_.dtype, a_.k, row, a_.kv_heads, a_.key_dim, count, kTileKeys, keys);
-    ReadTile(a_.dtype, a_.v, row, a_.kv_heads, a_.value_dim, count, kTileKeys, values);
+    const int64_t row = a_.KeyRow(head_.example, first_, head_.index / a_.heads_per_kv());
+    ReadTile(a_.dtype, a_.k, row, a_.kv_heads, a_.key_dim, count_, Padded(count_), keys_);
+    ReadTile(a_.dtype, a_.v, row, a_.kv_heads, a_.value_dim, count_, Padded(count_), values_);
     for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
       uint32_t seed = a_.seeds[(head_.example * a_.heads + head_.index) * 2 + 1];
-      noise_[j] = Noise(seed, a_.KeyTag(head_.example, first + j).index);
+      noise_[j] = Noise(seed, a_.KeyTag(head_.example, first_ + j).index);
     }
   }
 
   template <class T>
   T* TileRow(const Broadcast<T>& array, int64_t query) const {
-    return array.Matrix(head_.example, head_.index) + query * array.row_stride() + first;
+    return array.Matrix(head_.example, head_.index) + query * array.row_stride() + run.first;
   }
 
   int CountShown(const Strip& strip) const {
     int shown = 0;
     for (int i = 0; i < strip.count; ++i) {
       const uint8_t* row = TileRow(a_.mask, strip.first + i);
-      for (int j = 0; j < count; ++j) shown += row[j] != 0;
+      for (int j = 0; j < run.count; ++j) shown += row[j] != 0;
     }
     return shown;
   }
@@ -174,24 +231,22 @@ class KeyWalk {
   void AddBias(const Strip& strip) {
     for (int i = 0; i < strip.count; ++i) {
       const float* row = TileRow(a_.bias, strip.first + i);
-      for (int j = 0; j < count; ++j) logits[j * kStripQueries + i] += row[j];
+      for (int j = 0; j < run.count; ++j) logits[j * kStripQueries + i] += row[j];
     }
   }
 
-  void Cap() {
-    float *x = logits, cap = a_.cap, inverse = 1 / cap;
-    for (int i = 0; i < kLogits; i += kLanes) Store(x + i, cap * Tanh(Load(x + i) * inverse));
-  }
-
   void ApplyTags(const Strip& strip) {
-    for (int j = 0; j < kTileKeys; ++j) {
-      Tag key = a_.KeyTag(head_.example, first + j);
-      float* row = logits + j * kStripQueries;
-      for (int i = 0; i < kStripQueries; i += kLanes) {
-        Ints position = Load<Ints>(strip.position + i);
-        Ints sees = (Load<Ints>(strip.segment + i) == key.segment) & (position >= key.first) &
-                    (position <= key.last);
-        Store(row + i, sees ? Load(row + i) : Splat(-kInfinity));
+    for (int group = 0; group < run.rows; group += kGroupKeys) {
+      if (SeesAll(strip.span, spans_[(run.first - first_ + group) / kGroupKeys])) continue;
+      for (int j = group; j < group + kGroupKeys; ++j) {
+        Tag key = a_.KeyTag(head_.example, run.first + j);
+        float* row = logits + j * kStripQueries;
+        for (int i = 0; i < kStripQueries; i += kLanes) {
+          Ints position = Load<Ints>(strip.position + i);
+          Ints sees = (Load<Ints>(strip.segment + i) == key.segment) & (position >= key.first) &
+                      (position <= key.last);
+          Store(row + i, sees ? Load(row + i) : Splat(-kInfinity));
+        }
       }
     }
   }
@@ -199,7 +254,7 @@ class KeyWalk {
   void ApplyMask(const Strip& strip) {
     for (int i = 0; i < strip.count; ++i) {
       const uint8_t* row = TileRow(a_.mask, strip.first + i);
-      for (int j = 0; j < count; ++j) {
+      for (int j = 0; j < run.count; ++j) {
         float& logit = logits[j * kStripQueries + i];
         logit = row[j] ? logit : -kInfinity;
       }
@@ -208,6 +263,9 @@ class KeyWalk {
 
   const AttentionArgs& a_;
   Head head_{};
+  float *const keys_, *const values_;
+  int32_t first_ = 0, count_ = 0;  // the current tile's keys
+  Span spans_[kTileKeys / kGroupKeys];
   uint32_t noise_[kTileKeys];
 };
 

@@ -76,14 +76,7 @@ template <int kRows, int kVectors, bool kAccumulate, bool kPairs = false>
 TE_PRAXIS_INLINE void GemmTile(const Gemm& g, int64_t row, int64_t column) {
   const float *a = g.a + row * g.a_row, *b = g.b + column;
   float* c = g.c + row * g.c_row + column;
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = kAccumulate ? Load(c + i * g.c_row + j * kLanes) : Floats{};
-    }
-  }
+  Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 2
   for (int64_t step = g.depth; step > 0; --step, a += g.a_step, b += g.b_row) {
     AddOuterProduct<kPairs>(sums, a, g.a_row, b);
@@ -91,7 +84,10 @@ TE_PRAXIS_INLINE void GemmTile(const Gemm& g, int64_t row, int64_t column) {
 #pragma GCC unroll 16
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) Store(c + i * g.c_row + j * kLanes, sums[i][j]);
+    for (int j = 0; j < kVectors; ++j) {
+      float* to = c + i * g.c_row + j * kLanes;
+      Store(to, kAccumulate ? Load(to) + sums[i][j] : sums[i][j]);
+    }
   }
 }
 

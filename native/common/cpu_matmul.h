@@ -6,6 +6,7 @@
 #pragma once
 #include "native/common/cpu_gemm.h"
 #include "native/common/cpu_kernel.h"
+#include "native/common/cpu_strips.h"
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
@@ -32,6 +33,13 @@ struct Product {
   int64_t offset, stride;
 };
 
+// Part of a matmul, which one task starts and others may help with.
+struct MatmulBlock {
+  Factor a, b;
+  Product y;
+  int64_t rows, columns, depth;
+};
+
 // Hands out the cache lines of part of a factor, for a tile to prefetch while it multiplies.
 class Upcoming {
  public:
@@ -49,12 +57,15 @@ class Upcoming {
     if ((at_ += 64) >= width_) at_ = 0, row_ += stride_, --rows_;
   }
 
+  int64_t cache_lines() const { return rows_ * CeilDiv(width_, 64); }
+
  private:
   const char* row_;
   int64_t stride_, width_, rows_, at_ = 0;
 };
 
-class MatmulBlock {
+// Multiplies the strips of a block that a queue hands it.
+class MatmulWorker {
  public:
   // A panel of narrow vectors fits the first-level cache, and stays there while a strip passes.
   // With wide vectors a tile's rows of A stay, and all the panels must fit the second level.
@@ -68,45 +79,55 @@ class MatmulBlock {
     return 2 * kStrip * kLineStride + kWords * kMaxColumns + RoundUp(rows, kStrip) * kSumStride;
   }
 
-  MatmulBlock(Factor a, Factor b, float* memory)
-      : a_(a),
-        b_(b),
-        unit_(a.dtype == b.dtype ? UnitFor(a.dtype) : Unit::kFloats),
+  // Where the block's owner keeps the sums, unless they can be in the result.
+  static float* Sums(float* memory) { return memory + WorkerFloats(0); }
+
+  MatmulWorker(const MatmulBlock& block, float* memory)
+      : block_(block),
+        unit_(block.a.dtype == block.b.dtype ? UnitFor(block.a.dtype) : Unit::kFloats),
         per_word_(unit_ == Unit::kFloats ? 1 : 2),
+        // Equal parts, so that none is too short to pay for reading and writing the sums.
+        parts_(Max<int64_t>(1, CeilDiv(block.depth, kWords * per_word_))),
+        part_steps_(RoundUp(CeilDiv(block.depth, parts_), 16 * per_word_)),
         strip_(memory),
         spare_(strip_ + kStrip * kLineStride),
-        panels_(spare_ + kStrip * kLineStride),
-        sums_(panels_ + kWords * kMaxColumns) {}
+        panels_(spare_ + kStrip * kLineStride) {}
 
-  void Write(Product y, int64_t rows, int64_t columns, int64_t depth) const {
+  Strips AllStrips() const {
+    return {int32_t(parts_ - 1), 0, 0, uint8_t(CeilDiv(block_.rows, kStrip))};
+  }
+
+  void Run(StripQueue& queue, float* spare_sums) const {
+    const auto& [a, b, y, rows, columns, depth] = block_;
     const bool in_place = y.dtype == DType::kFloat32 && rows % 16 == 0 && columns % kLanes == 0;
-    float* sums = in_place ? static_cast<float*>(y.data) + y.offset : sums_;
+    float* sums = in_place ? static_cast<float*>(y.data) + y.offset : spare_sums;
     const int64_t stride = in_place ? y.stride : kSumStride;
-    // Equal parts, so that none is too short to pay for reading and writing the sums.
-    const int64_t parts = Max<int64_t>(1, CeilDiv(depth, kWords * per_word_));
-    const int64_t part = RoundUp(CeilDiv(depth, parts), 16 * per_word_);
-    for (int64_t index = 0, step = 0; index < parts; ++index, step += part) {
-      const int64_t steps = Min(part, depth - step);
-      const bool is_last = index + 1 == parts;
-      PackPanels(b_.From(0, step), columns, steps);
-      for (int64_t row = 0; row < rows; row += kStrip) {
-        const int64_t count = Min(kStrip, rows - row), below = rows - row - count;
-        PackStrip(a_.From(row, step), count, steps);
-        Upcoming next = below ? Upcoming(a_.From(row + kStrip, step), Min(kStrip, below), steps)
-                              : Upcoming(b_.From(0, step + part), is_last ? 0 : columns, part);
-        MultiplyStrip(count, columns, Words(steps), sums + row * stride, stride, index > 0, next);
-        for (int64_t i = row; is_last && !in_place && i < row + count; ++i) {
-          WriteRow(y.dtype, y.data, y.offset + i * y.stride, columns, sums + i * stride);
-        }
+    int64_t packed_part = -1;
+    for (Strips work; queue.Take(work);) {
+      const int64_t part = parts_ - 1 - work.later_parts, step = part * part_steps_;
+      const int64_t row = work.next * kStrip, count = Min(kStrip, rows - row);
+      const int64_t steps = Steps(step);
+      if (part != packed_part) PackPanels(b.From(0, step), columns, steps);
+      packed_part = part;
+      PackStrip(a.From(row, step), count, steps);
+      Upcoming next =
+          work.next + 1 < work.end
+              ? Upcoming(a.From(row + kStrip, step), Min(kStrip, rows - row - kStrip), steps)
+              : Upcoming(b.From(0, step + steps), columns, Steps(step + steps));
+      MultiplyStrip(count, columns, Words(steps), sums + row * stride, stride, part > 0, next);
+      for (int64_t i = row; work.later_parts == 0 && !in_place && i < row + count; ++i) {
+        WriteRow(y.dtype, y.data, y.offset + i * y.stride, columns, sums + i * stride);
       }
     }
   }
 
  private:
+  int64_t Steps(int64_t first) const { return Min(part_steps_, block_.depth - first); }
+
   // Packing fills up to here with zeros.
   int64_t Words(int64_t steps) const { return Padded(CeilDiv(steps, per_word_)); }
 
-  bool strip_is_by_row() const { return a_.lines_are_rows || unit_ == Unit::kTiles; }
+  bool strip_is_by_row() const { return block_.a.lines_are_rows || unit_ == Unit::kTiles; }
 
   // The words of one line that is a row of its array.
   void ReadLine(Factor from, int64_t steps, float* to) const {
@@ -190,6 +211,10 @@ class MatmulBlock {
       return;
     }
     const int64_t down = CeilDiv(rows, kGemmRows), across = CeilDiv(columns, kPanel);
+    // Any sooner, and the panels would push what is prefetched out of the cache again.
+    const int64_t lead = CeilDiv(next.cache_lines(), Max<int64_t>(1, words / 8));
+    int64_t tiles_left = down * across;
+    Upcoming nothing(block_.a, 0, 0);
     for (int64_t outer = 0; outer < (kPanelStays ? across : down); ++outer) {
       for (int64_t inner = 0; inner < (kPanelStays ? down : across); ++inner) {
         const int64_t i = (kPanelStays ? inner : outer) * kGemmRows;
@@ -201,7 +226,8 @@ class MatmulBlock {
                         stride,
                         accumulate};
         const int64_t vectors = CeilDiv(Min(kPanel, columns - j), kLanes);
-        kTiles[per_word_ == 2][strip_is_by_row()][vectors - 1](tile, next);
+        kTiles[per_word_ == 2][strip_is_by_row()][vectors - 1](
+            tile, tiles_left-- > lead ? nothing : next);
       }
     }
   }
@@ -254,30 +280,10 @@ class MatmulBlock {
       {TE_PRAXIS_WIDTHS(kHasPairs, false), TE_PRAXIS_WIDTHS(kHasPairs, true)}};
 #undef TE_PRAXIS_WIDTHS
 
-  const Factor a_, b_;
+  const MatmulBlock block_;
   const Unit unit_;
-  const int64_t per_word_;
-  float *const strip_, *const spare_, *const panels_, *const sums_;
-};
-
-// Cuts a product into blocks: as few as keep the threads busy, since each packs its operands.
-// The cut does not change the order of any sum.
-struct MatmulBlocks {
-  MatmulBlocks(int64_t matrices, int64_t rows, int64_t columns, int64_t threads)
-      : width(RoundUp(CeilDiv(columns, CeilDiv(columns, MatmulBlock::kMaxColumns)), 48)),
-        across(CeilDiv(columns, width)) {
-    const int64_t stacks = matrices * across;
-    int64_t parts = Max(CeilDiv(rows, MatmulBlock::kMaxRows), CeilDiv(2 * threads, stacks));
-    // With few blocks, one left over would keep the other threads waiting for much of the time.
-    while (parts * stacks < 4 * threads && parts * stacks % threads) ++parts;
-    height = RoundUp(CeilDiv(rows, parts), 16);
-    count = across * CeilDiv(rows, height);
-  }
-
-  int64_t row(int64_t task) const { return task % count / across * height; }
-  int64_t column(int64_t task) const { return task % across * width; }
-
-  int64_t width, across, height, count;
+  const int64_t per_word_, parts_, part_steps_;
+  float *const strip_, *const spare_, *const panels_;
 };
 
 }  // namespace te_praxis::TE_PRAXIS_ISA

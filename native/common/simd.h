@@ -83,34 +83,43 @@ TE_PRAXIS_INLINE void Transpose(const float* from, int64_t from_row, float* to, 
   for (int i = 0; i < kLanes; ++i) Store(to + i * to_row, rows[i]);
 }
 
-// exp(x) = power * (1 + excess), for |x| <= 88.
-struct ExpParts {
-  Floats power, excess;
-};
-
-TE_PRAXIS_INLINE ExpParts SplitExp(Floats x) {
-  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
-  constexpr float kRounder = 0x1.8p23f + 127;
-  Floats rounded = x * 1.44269504f + kRounder;
-  Floats n = rounded - kRounder;
-  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
-  Floats series = (((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
-  return {BitCast<Floats>(BitCast<Bits>(rounded) << 23), series * (r * r) + r};
-}
-
-// Exactly 0 below -87, so that masked positions contribute nothing. NaN stays NaN.
+// Also for x up to 88. Exactly 0 from -88 down, so that masked positions contribute nothing.
+// NaN stays NaN.
 TE_PRAXIS_INLINE Floats ExpOfNonPositive(Floats x) {
-  auto [power, excess] = SplitExp(x);
-  return x < -87.f ? Floats{} : power * excess + power;
+  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
+  x = Max(Splat(-88.f), x);
+  const Floats rounded = x * kLog2E + kRounder, r = x * kLog2E + (kRounder - rounded);
+  // A minimax fit of 2^r for |r| <= 1/2, within 1e-7.
+  const Floats high = (r * 0.00132647352f + 0.00967151754f) * r + 0.0555073377f;
+  const Floats fraction = ((high * r + 0.24022242f) * r + 0.693146978f) * r + 1.f;
+  return fraction * BitCast<Floats>(BitCast<Bits>(rounded) << 23);
 }
 
 TE_PRAXIS_INLINE Floats Exp(Floats x) { return ExpOfNonPositive(Min(Splat(88.f), x)); }
 
-// Through expm1, which keeps the relative error small near 0, where capped logits live.
-TE_PRAXIS_INLINE Floats Tanh(Floats x) {
-  auto [power, excess] = SplitExp(Max(Splat(-20.f), Min(Splat(20.f), x + x)));
-  Floats expm1 = power * excess + (power - 1.f);
-  return expm1 / (expm1 + 2.f);
+// Makes each x into cap * tanh(x / cap). No result depends on the other values.
+inline void Cap(float* values, int64_t count, float cap) {
+  const float inverse = 1 / cap;
+  auto magnitude = [](Floats x) { return BitCast<Floats>(BitCast<Bits>(x) & 0x7fffffff); };
+  // A minimax fit for |x| < cap / 2, within 2e-8. Most logits are there.
+  auto near_zero = [=](Floats x) {
+    const Floats ratio = x * inverse, s = ratio * ratio;
+    return (((s * 0.0172413637f - 0.0530454407f) * s + 0.133258783f) * s - 0.333331439f) * (s * x) +
+           x;
+  };
+  Floats largest{};
+  for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, magnitude(Load(values + i)));
+  const bool all_near_zero = Largest(largest) < cap / 2;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats x = Load(values + i);
+    Floats capped = near_zero(x);
+    if (!all_near_zero) {
+      const Floats far = cap * (1.f - 2.f / (Exp(2 * inverse * x) + 1.f));
+      capped = magnitude(x) < cap / 2 ? capped : far;
+    }
+    Store(values + i, capped);
+  }
 }
 
 TE_PRAXIS_INLINE Floats Reciprocal(Floats x) { return 1.f / x; }

@@ -10,15 +10,13 @@ CpuJob* OverRows(const CrossEntropyArgs& a, Visit visit) {
   RowParts split(a.groups, a.rows, a.width);
   return MakeJob({split.tasks, 2 * Padded(a.width)}, [=](int64_t task, JobMemory memory) {
     float *z = memory.worker, *bias = z + Padded(a.width);
-    const float cap = a.cap, inverse_cap = 1 / cap;
     const int64_t width = a.width;
     ReadWeights(a.bias, split.group(task), width, 0, bias);
     for (int64_t row = split.begin(task), end = split.end(task); row < end; ++row) {
       ReadRow(a.dtype, a.logits, row * width, width, z);
-      for (int64_t i = 0; (a.bias || cap > 0) && i < width; i += kLanes) {
-        Floats biased = Load(z + i) + Load(bias + i);
-        Store(z + i, cap > 0 ? cap * Tanh(biased * inverse_cap) : biased);
-      }
+      for (int64_t i = 0; a.bias && i < width; i += kLanes)
+        Store(z + i, Load(z + i) + Load(bias + i));
+      if (a.cap > 0) Cap(z, width, a.cap);
       visit(row, z);
     }
   });
