@@ -118,7 +118,7 @@ void Multiply(const Gemm& g) {
   }
 }
 
-#ifdef __AVX512F__
+#ifdef TE_PRAXIS_HAS_TILES
 // Tiles 0 to 2 hold C, tile 3 holds A, and tiles 4 to 6 hold B.
 template <int... kIndex>
 TE_PRAXIS_INLINE void TilePanel(const Gemm& g, int64_t column, bool accumulate) {
@@ -137,7 +137,7 @@ TE_PRAXIS_INLINE void TilePanel(const Gemm& g, int64_t column, bool accumulate) 
 
 // For pairs. `a_step` must be 1, and sizes are rounded up to multiples of 16.
 inline void MultiplyTiles(const Gemm& g, bool accumulate) {
-#ifdef __AVX512F__
+#ifdef TE_PRAXIS_HAS_TILES
   ConfigureTiles();
   int64_t column = 0;
   for (; column + 48 <= g.columns; column += 48) TilePanel<0, 1, 2>(g, column, accumulate);

@@ -74,9 +74,11 @@ class MatmulWorker {
   static constexpr int64_t kMaxRows = 1056, kMaxColumns = kPanelStays ? 768 : 384, kWords = 256;
   // The extra cache line keeps rows from sharing a few cache sets.
   static constexpr int64_t kLineStride = kWords + 16, kSumStride = kMaxColumns + 16;
+  static constexpr int64_t kPanelStride = kWords * kPanel + 32;
 
   static constexpr int64_t WorkerFloats(int64_t rows) {
-    return 2 * kStrip * kLineStride + kWords * kMaxColumns + RoundUp(rows, kStrip) * kSumStride;
+    return 2 * kStrip * kLineStride + kMaxColumns / kPanel * kPanelStride +
+           RoundUp(rows, kStrip) * kSumStride;
   }
 
   // Where the block's owner keeps the sums, unless they can be in the result.
@@ -99,9 +101,6 @@ class MatmulWorker {
 
   void Run(StripQueue& queue, float* spare_sums) const {
     const auto& [a, b, y, rows, columns, depth] = block_;
-    const bool in_place = y.dtype == DType::kFloat32 && rows % 16 == 0 && columns % kLanes == 0;
-    float* sums = in_place ? static_cast<float*>(y.data) + y.offset : spare_sums;
-    const int64_t stride = in_place ? y.stride : kSumStride;
     int64_t packed_part = -1;
     for (Strips work; queue.Take(work);) {
       const int64_t part = parts_ - 1 - work.later_parts, step = part * part_steps_;
@@ -114,9 +113,12 @@ class MatmulWorker {
           work.next + 1 < work.end
               ? Upcoming(a.From(row + kStrip, step), Min(kStrip, rows - row - kStrip), steps)
               : Upcoming(b.From(0, step + steps), columns, Steps(step + steps));
-      MultiplyStrip(count, columns, Words(steps), sums + row * stride, stride, part > 0, next);
-      for (int64_t i = row; work.later_parts == 0 && !in_place && i < row + count; ++i) {
-        WriteRow(y.dtype, y.data, y.offset + i * y.stride, columns, sums + i * stride);
+      const bool in_place = InPlace(y.dtype, columns) && count == Padded(count);
+      const int64_t offset = y.offset + row * y.stride, stride = in_place ? y.stride : kSumStride;
+      float* sums = in_place ? static_cast<float*>(y.data) + offset : spare_sums + row * stride;
+      MultiplyStrip(count, columns, Words(steps), sums, stride, part > 0, next);
+      for (int64_t i = 0; work.later_parts == 0 && !in_place && i < count; ++i) {
+        WriteRow(y.dtype, y.data, offset + i * y.stride, columns, sums + i * stride);
       }
     }
   }
@@ -170,7 +172,7 @@ class MatmulWorker {
 
   // Each panel is [kWords, kPanel]. This is where a column's words start.
   float* Column(int64_t column) const {
-    return panels_ + column / kPanel * kWords * kPanel + column % kPanel;
+    return panels_ + column / kPanel * kPanelStride + column % kPanel;
   }
 
   void PackPanels(Factor from, int64_t columns, int64_t steps) const {
@@ -179,9 +181,10 @@ class MatmulWorker {
         const int64_t step = word * per_word_;
         Upcoming later(from.From(0, step + 4 * per_word_), columns, per_word_);
         ReadAcross(from.From(0, step), columns, steps - step, spare_);
-        for (int64_t j = 0; j < columns; j += kLanes) {
-          later.PrefetchOne();
-          Store(Column(j) + word * kPanel, Load(spare_ + j));
+        float* to = panels_ + word * kPanel;
+        for (int64_t first = 0; first < columns; first += kPanel, to += kPanelStride) {
+          for (int j = 0; j < kPanel; j += 16) later.PrefetchOne();
+          for (int j = 0; j < kPanel; j += kLanes) Store(to + j, Load(spare_ + first + j));
         }
       }
       return;

@@ -4,7 +4,8 @@
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(TE_PRAXIS_EMULATE_BFLOAT16)
+#define TE_PRAXIS_HAS_TILES
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;

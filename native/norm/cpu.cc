@@ -1,5 +1,6 @@
 #include "native/common/cpu_epilogue.h"
 #include "native/norm/norm.h"
+#include "native/rope/cpu_rotate.h"
 
 namespace te_praxis::TE_PRAXIS_ISA {
 namespace {
@@ -9,16 +10,9 @@ void AddRow(const NormArgs& a, const void* array, int64_t row, float* sum, float
   for (int64_t i = 0; i < a.width; i += kLanes) Store(sum + i, Load(sum + i) + Load(spare + i));
 }
 
-// A `direction` of -1 rotates back.
-void Rotate(const NormArgs& a, int64_t row, float direction, float* values) {
-  const int64_t pairs = a.width / 2;
-  const float *cos = a.cos + row / a.heads * pairs, *sin = a.sin + row / a.heads * pairs;
-#pragma GCC ivdep
-  for (int64_t i = 0; i < pairs; ++i) {
-    const float first = values[i], second = values[i + pairs], sine = sin[i] * direction;
-    values[i] = first * cos[i] - second * sine;
-    values[i + pairs] = second * cos[i] + first * sine;
-  }
+void RotateRow(const NormArgs& a, int64_t row, float direction, float* values) {
+  const int64_t pairs = a.width / 2, angles = row / a.heads * pairs;
+  Rotate<1>(values, a.cos + angles, a.sin + angles, direction, pairs);
 }
 
 // Reads a row into `x`, centred if the norm is, and returns 1 / sqrt(variance + epsilon).
@@ -59,7 +53,7 @@ CpuJob* NormForward(const NormArgs& a, int64_t) {
       for (int64_t i = 0; i < a.width; i += kLanes) {
         Store(x + i, Load(x + i) * rstd * Load(gamma + i) + Load(beta + i));
       }
-      if (a.cos) Rotate(a, row, 1, x);
+      if (a.cos) RotateRow(a, row, 1, x);
       epilogue.Write(a.y, row * a.width, a.width, x);
     }
   });
@@ -76,7 +70,7 @@ CpuJob* NormBackward(const NormArgs& a, int64_t) {
     for (int64_t row = split.begin(task), end = split.end(task); row < end; ++row) {
       float rstd = ReadCentred(a, a.x, row, x);
       ReadRow(a.dtype, a.dy, row * a.width, a.width, dy);
-      if (a.cos) Rotate(a, row, -1, dy);
+      if (a.cos) RotateRow(a, row, -1, dy);
       Floats total{}, along{};
       for (int64_t i = 0; i < a.width; i += kLanes) {
         Floats normed = Load(x + i) * rstd, upstream = Load(dy + i);

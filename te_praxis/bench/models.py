@@ -94,6 +94,12 @@ def _gradient_error(ours: Any, stock: Any) -> float:
     return float(max(jax.tree.leaves(errors)))
 
 
+def _errors_from_float32(name: str, arguments: Any, gradients: Row) -> dict[str, float]:
+    """Two results in 16 bits differ by both their rounding. This says whose is the larger."""
+    exact = LossStep(workload(name, FPROP_DTYPE=jnp.float32), None).compile()(*arguments)[1]
+    return {label: _gradient_error(found, exact) for label, found in gradients.items()}
+
+
 def workloads(
     names: Sequence[str],
     dtype: str,
@@ -113,7 +119,10 @@ def workloads(
         start = time.perf_counter()
         expected = jax.block_until_ready(executables["stock"](*arguments)[1])
         once = {"seconds": time.perf_counter() - start, "spread": 0.0}
-        error = _gradient_error(executables["ours"](*arguments)[1], expected)
+        gradients = {"ours": executables["ours"](*arguments)[1], "stock": expected}
+        errors: Row = {"gradient_error": _gradient_error(gradients["ours"], expected)}
+        if dtype != "float32":
+            errors["errors_from_float32"] = _errors_from_float32(name, arguments, gradients)
         contenders = {
             label: timing.of_executable(e, *arguments) for label, e in executables.items()
         }
@@ -142,7 +151,7 @@ def workloads(
             timed = floor.race(contenders | torch, flops, floor.DTYPES, rounds, torch_python)
         timed["results"] |= untimed
         note = {"pytorch_dtype": torch_dtype} if torch_dtype != dtype else {}
-        yield {"name": name, "gradient_error": error, **timed, **note}
+        yield {"name": name, **errors, **timed, **note}
 
 
 def memory(dtype: str) -> Iterator[Row]:

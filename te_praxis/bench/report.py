@@ -32,6 +32,11 @@ def lines(row: Row) -> list[str]:
         else ""
     )
     found = [row["name"] + error]
+    if errors := row.get("errors_from_float32"):
+        found.append(
+            f"  beside stock's in float32, ours are within {errors['ours']:.1e}"
+            f" and stock's own within {errors['stock']:.1e}"
+        )
     if len(rates := row.get("dense_rates", ())) > 2:
         best = max(rates, key=rates.get)
         found.append(f"  the floor is at {rates[best] / 1e9:,.0f} GFLOP/s, the rate of {best}")

@@ -36,7 +36,9 @@ class _Norm(FusedLayer):
         return casts.Source(casts.NORM, operands, options)
 
     def for_matmul(self, inputs: jax.Array) -> MatmulInput:
-        source = self._source(inputs)
+        return self._applied(self._source(inputs))
+
+    def _applied(self, source: casts.Source) -> MatmulInput:
         return MatmulInput(self._as_result(norm.apply(source.operands, source.options)), source)
 
     def with_skip(self, x: jax.Array, addend: jax.Array | None) -> tuple[jax.Array, MatmulInput]:
@@ -44,7 +46,7 @@ class _Norm(FusedLayer):
         source = self._source(total)
         operands = source.operands
         if operands["x"].dtype != total.dtype or not merged_norms.can_add(self.backend):
-            return total, self.for_matmul(total)
+            return total, self._applied(source)
         if addend is not None and jax.typeof(addend) == jax.typeof(x):
             operands = {**operands, "x": x, "addend": addend}
         total, y = merged_norms.with_skip(operands, source.options)

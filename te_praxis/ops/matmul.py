@@ -49,6 +49,20 @@ def product(kernel: Kernel, a: jax.Array, b: jax.Array, *, backend: str, wide: b
     return kernel({"a": a, "b": b}, backend=backend, wide=wide)["y"]
 
 
+@jax.custom_jvp
+def _as_dot(y: jax.Array) -> jax.Array:
+    """`y`, as the result of a `dot_general`: remat policies that save matmuls know only that."""
+    return y
+
+
+@_as_dot.defjvp
+def _times_one(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    # XLA removes a product of integers by 1. In a loop it keeps one of 16-bit floats.
+    bits = primals[0].view(f"uint{8 * primals[0].itemsize}")
+    product = lax.dot_general(bits, jnp.ones((), bits.dtype), (((), ()), ((), ())))
+    return product.view(primals[0].dtype), tangents[0]
+
+
 def by_kernel(a: jax.Array, b: jax.Array, *, backend: str) -> jax.Array:
     """a [m, k] times b [k, n]."""
 
@@ -60,8 +74,7 @@ def by_kernel(a: jax.Array, b: jax.Array, *, backend: str) -> jax.Array:
         }
 
     y = _gradients.apply(PLAIN, "y", {"a": a, "b": b}, gradients, backend=backend, wide=False)
-    # Remat policies that save matmuls know only `dot_general`. XLA removes this one by 1.
-    return lax.dot_general(y, jnp.ones((), y.dtype), (((), ()), ((), ())))
+    return y if backend == "reference" else _as_dot(y)
 
 
 def tensordot(x: jax.Array, weight: jax.Array, summed: int, *, backend: str) -> jax.Array:

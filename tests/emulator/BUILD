@@ -1,4 +1,4 @@
-load("//native:sources.bzl", "CPU_FLAGS", "CUDA_SOURCES", "INSTRUCTION_SETS")
+load("//native:sources.bzl", "CUDA_SOURCES", "INSTRUCTION_SETS")
 
 PLANTED_IN = "common/cuda_rows.cu"
 
@@ -81,7 +81,8 @@ cc_library(
     name = "bfloat16_kernels",
     srcs = ["//native:%s/cpu.cc" % op for op in MULTIPLYING],
     hdrs = ["host_bfloat16.h"],
-    copts = CPU_FLAGS + INSTRUCTION_SETS["avx512"],
+    # Without AVX-512's flags the compiler splits its vectors, so this build runs on any CPU.
+    copts = ["-O1", "-Wno-psabi", "-fno-strict-aliasing"],
     local_defines = ["TE_PRAXIS_EMULATE_BFLOAT16", "TE_PRAXIS_ISA=avx512"],
     deps = ["//native:core"],
 )

@@ -1,4 +1,4 @@
-// The CPU handler of a build whose bfloat16 instructions are emulated.
+// The CPU handler of a build whose AVX-512 vectors and bfloat16 instructions are emulated.
 #include "native/common/ffi.h"
 
 #pragma GCC visibility push(default)
@@ -7,9 +7,6 @@ extern "C" XLA_FFI_Error* EmulatedBFloat16(XLA_FFI_CallFrame* frame) {
   return te_praxis::TePraxisCpu(frame);
 }
 
-extern "C" void UseTiles(bool amx) {
-  using te_praxis::InstructionSet;
-  SetInstructionSet(amx ? InstructionSet::kAmx : InstructionSet::kAvx512Bf16);
-}
+extern "C" void Emulate(te_praxis::InstructionSet set) { SetInstructionSet(set); }
 
 #pragma GCC visibility pop

@@ -1,4 +1,4 @@
-"""The backend "pairs": the CPU's kernels, with their bfloat16 instructions in plain C++."""
+"""The backend "pairs": the CPU's kernels, with AVX-512 and the bfloat16 instructions in plain C++."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from te_praxis.kernels import backends, loader
 from tests.emulator.backend import programs
 
 PREFIX = "te_praxis_pairs_"
+INSTRUCTION_SETS = {"avx512": 2, "avx512_bf16": 3, "amx": 4}  # as in native/common/cpu_job.h
 
 
 @functools.cache
@@ -25,5 +26,4 @@ def _library():
 
 
 def use(instructions):
-    """Makes the backend emulate "avx512_bf16" or "amx"."""
-    _library().UseTiles(ctypes.c_bool(instructions == "amx"))
+    _library().Emulate(INSTRUCTION_SETS[instructions])

@@ -1,4 +1,4 @@
-"""The kernels' paths for AVX-512 BF16 and AMX, emulated, so that they run on CPUs without them."""
+"""The kernels' paths for AVX-512, its BF16 extension and AMX, emulated so that any CPU runs them."""
 
 import functools
 
@@ -8,20 +8,14 @@ import numpy as np
 import pytest
 
 from te_praxis import ops
-from te_praxis.kernels import loader
 from te_praxis.ops import matmul
 from tests.emulator import bfloat16
 from tests.helpers.numerics import TOLERANCE, assert_close, normal, with_gradients
 
-pytestmark = [
-    pytest.mark.cuda,  # built with the CUDA emulator
-    pytest.mark.skipif(
-        "avx512" not in loader.extension().instruction_sets(), reason="needs AVX-512"
-    ),
-]
+pytestmark = pytest.mark.cuda  # built with the CUDA emulator
 
 
-@pytest.fixture(params=["avx512_bf16", "amx"], autouse=True)
+@pytest.fixture(params=bfloat16.INSTRUCTION_SETS, autouse=True)
 def instructions(request):
     bfloat16.use(request.param)
 

@@ -49,6 +49,30 @@ def test_under_vmap(axes):
     assert_close(jax.vmap(on_cpu, axes)(a, b), float64(a) @ float64(b), 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_sums_do_not_depend_on_which_thread_takes_which_rows(dtype):
+    # Idle threads take rows from busy ones in the middle of this long sum, each time differently.
+    a, b = normal(0, 2500, 3000, dtype=dtype), normal(1, 3000, 40, dtype=dtype)
+    product = jax.jit(on_cpu)
+    few_rows_at_a_time = np.concatenate([product(rows, b) for rows in np.split(a, 50)])
+    for _ in range(10):
+        np.testing.assert_array_equal(product(a, b), few_rows_at_a_time)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_in_a_loop_nothing_passes_over_the_product_again(dtype):
+    @jax.checkpoint
+    def layer(x, w):
+        return on_cpu(on_cpu(x, w), w), None
+
+    def loss(x, weights):
+        return jax.lax.scan(layer, x, weights)[0].sum()
+
+    arrays = normal(0, 80, 48, dtype=dtype), normal(1, 3, 48, 48, dtype=dtype)
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*arrays).compile()
+    assert not re.search(r"\[80,48\]\S* (multiply|dot|bitcast-convert)\(", compiled.as_text())
+
+
 def test_an_infinity_reaches_only_its_own_row():
     a, b = normal(0, 21, 35, dtype=jnp.bfloat16), normal(1, 35, 33, dtype=jnp.bfloat16)
     a[4, 34] = np.inf
