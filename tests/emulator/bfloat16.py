@@ -1,4 +1,4 @@
-"""The backend "pairs": the CPU's kernels, with AVX-512 and the bfloat16 instructions in plain C++."""
+"""The backend "pairs": the CPU kernels for AVX-512, its BF16 extension and AMX, in plain C++."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""The kernels' paths for AVX-512, its BF16 extension and AMX, emulated so that any CPU runs them."""
+"""The paths for AVX-512, its BF16 extension and AMX, emulated so that any CPU runs them."""
 
 import functools
 
