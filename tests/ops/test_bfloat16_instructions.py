@@ -43,7 +43,7 @@ def test_grouped_matmul():
     assert_matches_float32(grouped, x=(193, 75), w=(4, 75, 113))
 
 
-@pytest.mark.parametrize("length, dim, cap", [(203, 64, None), (131, 40, 5.0), (70, 7, None)])
+@pytest.mark.parametrize("length, dim, cap", [(203, 64, 0.0), (131, 40, 5.0), (70, 7, 0.0)])
 def test_attention(length, dim, cap):
     position = np.arange(length)[None]
     rules = ops.Visibility(
