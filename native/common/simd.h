@@ -109,8 +109,8 @@ inline void Cap(float* values, int64_t count, float cap) {
     return (((s * 0.0172413637f - 0.0530454407f) * s + 0.133258783f) * s - 0.333331439f) * (s * x) +
            x;
   };
-  Floats largest{};
-  for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, magnitude(Load(values + i)));
+  Floats largest{};  // second in Max, so that a NaN is passed over
+  for (int64_t i = 0; i < count; i += kLanes) largest = Max(magnitude(Load(values + i)), largest);
   const bool all_near_zero = Largest(largest) < cap / 2;
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats x = Load(values + i);

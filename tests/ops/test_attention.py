@@ -102,6 +102,26 @@ def test_causal_over_many_tiles(backend, qkv):
     check_attention(backend, qkv(1, 330, heads=1), Visibility(causal=True), tril(330))
 
 
+@pytest.mark.parametrize("cap", [0.5, 12.0, 50.0])
+def test_logits_on_either_side_of_half_the_cap(backend, qkv, cap):
+    check_attention(backend, qkv(1, 100), logit_cap=cap)
+
+
+def test_the_cpus_tallest_blocks_of_queries_with_documents_a_window_and_a_bias():
+    length, heads = 760, 64  # enough heads that eight threads need no more blocks
+    segments, distance = packed(1, length), np.arange(length)[:, None] - np.arange(length)
+    arrays = {
+        "query": normal(0, 1, length, heads, 4),
+        "key": normal(1, 1, length, 2, 4),
+        "value": normal(2, 1, length, 2, 4),
+        "bias": normal(3, length, length),
+    }
+    visibility = Visibility(causal=True, segment_ids=segments, window=(210, None))
+    check_attention(
+        "cpu", arrays, visibility, same(segments, segments) & tril(length) & (distance <= 210)
+    )
+
+
 def test_more_key_tiles_than_a_warp_judges_at_once(backend, qkv):
     padding = (np.arange(2200) % 2100 > 70)[None]
     check_attention(
@@ -231,11 +251,12 @@ def test_dropout_is_the_same_in_forward_backward_and_every_backend(backend, qkv)
     check(backend, function, oracle, arrays, [*KERNELS, "attention_bias_gradient"])
 
 
-def test_one_document_never_changes_another(backend, qkv):
+@pytest.mark.parametrize("cap", [0.0, 16.0])  # only the changed logits go beyond half of the cap
+def test_one_document_never_changes_another(backend, qkv, cap):
     segments, arrays = packed(1, 150), qkv(1, 150, kv_heads=1)
     visibility = Visibility(causal=True, segment_ids=segments)
-    run = jax.jit(with_gradients(partial(ops.attention, visibility=visibility, backend=backend)))
-    run = run.lower(arrays, arrays["query"]).compile()
+    attention = partial(ops.attention, visibility=visibility, logit_cap=cap, backend=backend)
+    run = jax.jit(with_gradients(attention)).lower(arrays, arrays["query"]).compile()
     assert_ran(run, backend, *KERNELS)
     second = (segments == 2)[..., None, None]
     changed = {name: np.where(second, -3 * x, x) for name, x in arrays.items()}
