@@ -58,16 +58,16 @@ class Forward {
     }
     for (int i = 0; i < kStripQueries; i += kLanes) {
       Floats base = peak[i / kLanes] == -kInfinity ? Floats{} : peak[i / kLanes];
-      Floats decay = ExpOfNonPositive(Load(peak_[s] + i) - base), sum{};
+      Floats decay = ExpOfBounded(Load(peak_[s] + i) - base), sum{};
 #pragma GCC unroll 4
       for (int j = i; j < rows * kStripQueries; j += kStripQueries) {
-        Floats weight = ExpOfNonPositive(Load(logits + j) - base);
+        Floats weight = ExpOfBounded(Load(logits + j) - base);
         Store(logits + j, weight);
         sum += weight;
       }
       Store(peak_[s] + i, peak[i / kLanes]);
       Store(sum_[s] + i, Load(sum_[s] + i) * decay + sum);
-      if (Largest(-decay) == -1) continue;  // no peak rose, as is usual after the first tiles
+      if (All(decay == 1.f)) continue;  // no peak rose, as is usual after the first tiles
       for (int64_t d = i, end = a_.value_dim * kStripQueries; d < end; d += kStripQueries) {
         Store(totals + d, Load(totals + d) * decay);
       }
@@ -214,7 +214,7 @@ class Backward {
 #pragma GCC unroll 4
       for (int j = 0; j < rows; ++j) {
         const int at = j * kStripQueries + i;
-        Floats logit = Load(logits + at), probability = ExpOfNonPositive(logit - peak - log_sum);
+        Floats logit = Load(logits + at), probability = ExpOfBounded(logit - peak - log_sum);
         Floats kept = dropout ? walk_.Kept(walk_.strips[s], j, i) : Splat(1);
         Floats dlogit = probability * (Load(dlogits + at) * kept - expected);
         if (inverse_cap > 0) {

@@ -61,7 +61,9 @@ struct Block {
 struct Blocks {
   Blocks(const AttentionArgs& a, int64_t heads, int64_t threads) : queries(a.queries) {
     const int64_t strips = Max<int64_t>(1, CeilDiv(queries, kStripQueries));
-    const int64_t most = Min<int64_t>(kMaxStrips, Max<int64_t>(4, heads * strips / (8 * threads)));
+    constexpr int64_t kFewestStrips = 4, kBlocksPerThread = 8;
+    const int64_t share = heads * strips / (kBlocksPerThread * threads);
+    const int64_t most = Min<int64_t>(kMaxStrips, Max(kFewestStrips, share));
     height = CeilDiv(strips, CeilDiv(strips, most)) * kStripQueries;
     count = CeilDiv(queries, height);
   }

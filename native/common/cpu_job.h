@@ -18,7 +18,8 @@ struct JobMemory {
   int32_t* counters;
 };
 
-// Tasks run in any order, on any thread, and never wait for each other.
+// Threads take tasks in the order of their indices. Tasks end in any order, and never wait for each
+// other.
 class CpuJob {
  public:
   explicit CpuJob(JobSize size);

@@ -124,6 +124,8 @@ class MatmulWorker {
   }
 
  private:
+  static constexpr int kGroup = 8;  // steps from one prefetch to the next
+
   int64_t Steps(int64_t first) const { return Min(part_steps_, block_.depth - first); }
 
   // Packing fills up to here with zeros.
@@ -214,8 +216,8 @@ class MatmulWorker {
       return;
     }
     const int64_t down = CeilDiv(rows, kGemmRows), across = CeilDiv(columns, kPanel);
-    // Any sooner, and the panels would push what is prefetched out of the cache again.
-    const int64_t lead = CeilDiv(next.cache_lines(), Max<int64_t>(1, words / 8));
+    // Only the last tiles prefetch. Any sooner, and the panels would push it out of the cache.
+    const int64_t lead = CeilDiv(next.cache_lines(), Max<int64_t>(1, words / kGroup));
     int64_t tiles_left = down * across;
     Upcoming nothing(block_.a, 0, 0);
     for (int64_t outer = 0; outer < (kPanelStays ? across : down); ++outer) {
@@ -248,7 +250,7 @@ class MatmulWorker {
   template <bool kPairs, bool kByRow, int kVectors>
   static void MultiplyTile(const Tile& tile, Upcoming& upcoming) {
     constexpr int64_t kARow = kByRow ? kLineStride : 1, kAStep = kByRow ? 1 : kStrip;
-    constexpr int kGroup = 8, kStepsAhead = 8;
+    constexpr int kStepsAhead = 8;
     const float *a = tile.a, *b = tile.b;
     Upcoming next = upcoming;
     Upcoming own({DType::kFloat32, tile.c, 0, tile.c_row, true}, kGemmRows, kVectors * kLanes);

@@ -10,8 +10,10 @@ struct MatmulBlocks {
   MatmulBlocks(int64_t matrices, int64_t rows, int64_t columns, int64_t threads)
       : width(RoundUp(CeilDiv(columns, CeilDiv(columns, MatmulWorker::kMaxColumns)), 48)),
         across(CeilDiv(columns, width)) {
-    const int64_t parts =
-        Max(CeilDiv(rows, MatmulWorker::kMaxRows), CeilDiv(threads, matrices * across));
+    const int64_t stacks = matrices * across;
+    int64_t parts = Max(CeilDiv(rows, MatmulWorker::kMaxRows), CeilDiv(threads, stacks));
+    // With few blocks, one left over would keep the other threads waiting for much of the time.
+    while (parts * stacks < 4 * threads && parts * stacks % threads) ++parts;
     height = RoundUp(CeilDiv(rows, parts), 16);
     count = across * CeilDiv(rows, height);
   }
@@ -32,8 +34,10 @@ struct MatmulShare {
 // Takes part of the largest share. False if that has nothing to give.
 inline bool TakeOver(MatmulShare* shares, int64_t count, MatmulShare& own) {
   MatmulShare* busiest = shares;
+  int64_t most = 0;
   for (MatmulShare* share = shares; share < shares + count; ++share) {
-    if (share->queue.Peek().left() > busiest->queue.Peek().left()) busiest = share;
+    const int64_t left = share->queue.Peek().left_to_share();
+    if (left > most) most = left, busiest = share;
   }
   const Strips work = busiest->queue.Split();
   if (work.left() == 0) return false;
@@ -44,10 +48,12 @@ inline bool TakeOver(MatmulShare* shares, int64_t count, MatmulShare& own) {
 }
 
 // A task for each block, which `block_at(index)` describes, and then some that help the slowest.
-// By then no block is left to start, so the sums in each worker's memory stay where they are.
+// Helpers start after the last block has, so no new block overwrites the sums that they add to.
 template <class BlockAt>
 CpuJob* MultiplyBlocks(int64_t blocks, int64_t most_rows, int64_t threads, BlockAt block_at) {
-  const int64_t tasks = blocks + 4 * (threads - 1);
+  constexpr int64_t kHelpersPerThread = 4;  // each halves what is left of a block
+  const bool can_share = most_rows > MatmulWorker::kStrip;
+  const int64_t tasks = blocks + (can_share ? kHelpersPerThread * (threads - 1) : 0);
   const JobSize size{tasks, MatmulWorker::WorkerFloats(most_rows), 0,
                      tasks * int64_t{sizeof(MatmulShare) / sizeof(int32_t)}};
   return MakeJob(size, [=](int64_t task, JobMemory memory) {

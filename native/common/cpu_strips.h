@@ -8,9 +8,11 @@ namespace te_praxis::TE_PRAXIS_ISA {
 // and those from `begin` to `end` in each later part. It is aligned to be swapped atomically.
 struct alignas(8) Strips {
   int32_t later_parts;
-  uint8_t begin, next, end, unused = 0;
+  uint8_t begin, next, end;
+  uint8_t unused = 0;  // a swap would compare padding too
 
   int64_t left() const { return int64_t{later_parts} * (end - begin) + (end - next); }
+  int64_t left_to_share() const { return end - begin > 1 ? left() : 0; }
 };
 
 // All zeros is a queue with no work.
@@ -37,13 +39,15 @@ class StripQueue {
     return false;
   }
 
-  // For another thread. It gets up to half of the work, or none.
+  // For another thread. It gets up to half of the work, or none. Each strip's parts are added in
+  // order, so it gets either the last strips, which the owner has not reached, from this part on;
+  // or the first strips, which the owner has finished, from the next part on.
   Strips Split() {
     for (Strips seen = Peek();;) {
-      // Each strip's parts are added in order, so the one in the owner's hands cannot move.
       const int64_t half = (seen.left() + 1) / 2, later = seen.later_parts;
+      const int64_t before_owners = Max(0, seen.next - 1 - seen.begin);
       const int64_t unreached = Min<int64_t>(seen.end - seen.next, half / (later + 1));
-      const int64_t finished = later ? Min<int64_t>(seen.next - 1 - seen.begin, half / later) : 0;
+      const int64_t finished = later ? Min(before_owners, half / later) : 0;
       Strips kept = seen, given = seen;
       if (finished * later > unreached * (later + 1)) {
         kept.begin = given.end = seen.begin + finished;

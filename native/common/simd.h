@@ -64,6 +64,12 @@ TE_PRAXIS_INLINE float Largest(Floats v) {
   return largest;
 }
 
+TE_PRAXIS_INLINE bool All(Ints mask) {
+  int32_t all = -1;
+  for (int lane = 0; lane < kLanes; ++lane) all &= mask[lane];
+  return all;
+}
+
 // Transposes a square of kLanes rows, whose starts are `from_row` and `to_row` floats apart.
 TE_PRAXIS_INLINE void Transpose(const float* from, int64_t from_row, float* to, int64_t to_row) {
   const Ints low = LaneIndex() / 2 + LaneIndex() % 2 * kLanes, high = low + kLanes / 2;
@@ -84,9 +90,9 @@ TE_PRAXIS_INLINE void Transpose(const float* from, int64_t from_row, float* to, 
   for (int i = 0; i < kLanes; ++i) Store(to + i * to_row, rows[i]);
 }
 
-// Also for x up to 88. Exactly 0 from -88 down, so that masked positions contribute nothing.
-// NaN stays NaN.
-TE_PRAXIS_INLINE Floats ExpOfNonPositive(Floats x) {
+// For x <= 88. Exactly 0 from -88 down, so that masked positions contribute nothing. NaN stays NaN.
+// The relative error is about 2e-7 near 0, and grows with |x| as the rounding of x itself does.
+TE_PRAXIS_INLINE Floats ExpOfBounded(Floats x) {
   // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
   x = Max(Splat(-88.f), x);
@@ -97,27 +103,29 @@ TE_PRAXIS_INLINE Floats ExpOfNonPositive(Floats x) {
   return fraction * BitCast<Floats>(BitCast<Bits>(rounded) << 23);
 }
 
-TE_PRAXIS_INLINE Floats Exp(Floats x) { return ExpOfNonPositive(Min(Splat(88.f), x)); }
+TE_PRAXIS_INLINE Floats Exp(Floats x) { return ExpOfBounded(Min(Splat(88.f), x)); }
 
-// Makes each x into cap * tanh(x / cap). No result depends on the other values.
+// Makes each x into cap * tanh(x / cap), in whole vectors. No result depends on the other values.
 inline void Cap(float* values, int64_t count, float cap) {
   const float inverse = 1 / cap;
-  auto magnitude = [](Floats x) { return BitCast<Floats>(BitCast<Bits>(x) & 0x7fffffff); };
+  auto is_near_zero = [=](Floats x) {
+    return BitCast<Floats>(BitCast<Bits>(x) & 0x7fffffff) < cap / 2;
+  };
   // A minimax fit for |x| < cap / 2, within 2e-8. Most logits are there.
   auto near_zero = [=](Floats x) {
     const Floats ratio = x * inverse, s = ratio * ratio;
     return (((s * 0.0172413637f - 0.0530454407f) * s + 0.133258783f) * s - 0.333331439f) * (s * x) +
            x;
   };
-  Floats largest{};  // second in Max, so that a NaN is passed over
-  for (int64_t i = 0; i < count; i += kLanes) largest = Max(magnitude(Load(values + i)), largest);
-  const bool all_near_zero = Largest(largest) < cap / 2;
+  Ints near = ~Ints{};
+  for (int64_t i = 0; i < count; i += kLanes) near &= is_near_zero(Load(values + i));
+  const bool all_near_zero = All(near);
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats x = Load(values + i);
     Floats capped = near_zero(x);
     if (!all_near_zero) {
       const Floats far = cap * (1.f - 2.f / (Exp(2 * inverse * x) + 1.f));
-      capped = magnitude(x) < cap / 2 ? capped : far;
+      capped = is_near_zero(x) ? capped : far;
     }
     Store(values + i, capped);
   }

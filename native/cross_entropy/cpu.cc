@@ -14,8 +14,9 @@ CpuJob* OverRows(const CrossEntropyArgs& a, Visit visit) {
     ReadWeights(a.bias, split.group(task), width, 0, bias);
     for (int64_t row = split.begin(task), end = split.end(task); row < end; ++row) {
       ReadRow(a.dtype, a.logits, row * width, width, z);
-      for (int64_t i = 0; a.bias && i < width; i += kLanes)
+      for (int64_t i = 0; a.bias && i < width; i += kLanes) {
         Store(z + i, Load(z + i) + Load(bias + i));
+      }
       if (a.cap > 0) Cap(z, width, a.cap);
       visit(row, z);
     }
@@ -33,7 +34,7 @@ CpuJob* CrossEntropyStatistics(const CrossEntropyArgs& a, int64_t) {
     const float peak = Largest(peaks), base = peak == -kInfinity ? 0 : peak;
     Floats argmax = Splat(width - 1), columns = __builtin_convertvector(LaneIndex(), Floats);
     for (int64_t i = 0; i < width; i += kLanes, columns += float{kLanes}) {
-      mass += ExpOfNonPositive(Load(z + i) - base);
+      mass += ExpOfBounded(Load(z + i) - base);
       total += columns < float(width) ? Load(z + i) - base : Floats{};
       argmax = Load(z + i) == peak ? Min(argmax, columns) : argmax;
     }
@@ -50,7 +51,7 @@ CpuJob* CrossEntropyGradient(const CrossEntropyArgs& a, int64_t) {
     Ints columns = LaneIndex();
     for (int32_t i = 0; i < width; i += kLanes, columns += kLanes) {
       Floats target = columns == label ? Splat(c.label + c.uniform) : Splat(c.uniform);
-      Floats dz = c.probability * ExpOfNonPositive(Load(z + i) - c.peak) - target;
+      Floats dz = c.probability * ExpOfBounded(Load(z + i) - c.peak) - target;
       Floats tanh = Load(z + i) * inverse_cap;
       Store(z + i, inverse_cap > 0 ? dz * (1.f - tanh * tanh) : dz);
     }

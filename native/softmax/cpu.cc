@@ -16,7 +16,7 @@ void Normalise(float* __restrict x, const uint8_t* __restrict mask, int64_t coun
   float peak = Largest(peaks);
   if (peak == -kInfinity) peak = 0;
   for (int64_t i = 0; i < count; i += kLanes) {
-    Floats weight = ExpOfNonPositive(Load(x + i) - peak);
+    Floats weight = ExpOfBounded(Load(x + i) - peak);
     Store(x + i, weight);
     sums += weight;
   }

@@ -51,7 +51,7 @@ def product(kernel: Kernel, a: jax.Array, b: jax.Array, *, backend: str, wide: b
 
 @jax.custom_jvp
 def _as_dot(y: jax.Array) -> jax.Array:
-    """`y`, as the result of a `dot_general`: remat policies that save matmuls know only that."""
+    """`y`. Under a gradient it comes from a `dot_general`, which is what remat policies save."""
     return y
 
 

@@ -251,6 +251,17 @@ def test_dropout_is_the_same_in_forward_backward_and_every_backend(backend, qkv)
     check(backend, function, oracle, arrays, [*KERNELS, "attention_bias_gradient"])
 
 
+@pytest.mark.parametrize("cap", [0.0, 2.0])
+def test_a_nan_in_a_query_reaches_only_its_own_result(backend, qkv, cap):
+    arrays, is_bad = qkv(1, 48, 1000, heads=1), np.arange(48) % 4 == 3
+    attention = jax.jit(partial(ops.attention, logit_cap=cap, backend=backend))
+    before = float64(attention(**arrays))[0]
+    arrays["query"][0, is_bad] = np.nan
+    after = float64(attention(**arrays))[0]
+    assert np.isnan(after[is_bad]).all()
+    np.testing.assert_array_equal(after[~is_bad], before[~is_bad])
+
+
 @pytest.mark.parametrize("cap", [0.0, 16.0])  # only the changed logits go beyond half of the cap
 def test_one_document_never_changes_another(backend, qkv, cap):
     segments, arrays = packed(1, 150), qkv(1, 150, kv_heads=1)

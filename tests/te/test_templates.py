@@ -10,7 +10,7 @@ from examples import te_encoder
 from te_praxis import te
 from tests.helpers.meshes import mesh_of, shapes
 from tests.helpers.models import assert_same_results, context, initial_variables, perturbed, step
-from tests.helpers.numerics import assert_close, native_calls, normal
+from tests.helpers.numerics import assert_close, float64, native_calls, normal
 from tests.helpers.toy_recipe import BlockScaling
 from tests.te import reference
 
@@ -113,7 +113,11 @@ def test_relative_position_biases(bidirectional):
 
 def check_stateless(layer, expected, arrays, kernel, **kwargs):
     def gradients(function):
-        return jax.jit(jax.value_and_grad(lambda xs: jnp.sin(function(*xs)).sum()))
+        def loss(xs):
+            terms = jnp.sin(function(*xs))
+            return terms.sum(), terms
+
+        return jax.jit(jax.grad(loss, has_aux=True))
 
     with context():
         compiled = (
@@ -122,7 +126,10 @@ def check_stateless(layer, expected, arrays, kernel, **kwargs):
             .compile()
         )
     assert kernel in native_calls(compiled)
-    assert_close(compiled(arrays), gradients(expected)(arrays), 2e-5)
+    found, wanted = compiled(arrays), gradients(expected)(arrays)
+    assert_close(found, wanted, 2e-5)
+    # The terms nearly cancel, so a sum in float32 would be mostly its own rounding.
+    assert_close(float64(found[1]).sum(), float64(wanted[1]).sum(), 2e-5)
 
 
 @pytest.mark.parametrize("kind", te.SoftmaxType)
