@@ -25,7 +25,7 @@ from praxis.layers import (
 
 from te_praxis import ops
 from te_praxis.layers import attention_variants as variants
-from te_praxis.layers import fallback, fp8_state, masks
+from te_praxis.layers import fallback, fp8_state, masks, vectors
 from te_praxis.layers import relative_bias as biases
 from te_praxis.layers.attention_core import attend
 from te_praxis.layers.attention_variants import AttentionVariants
@@ -251,7 +251,12 @@ class DotProductAttention(attentions.DotProductAttention, AttentionVariants):
         return self._shard_blnh(encoded), probabilities
 
     def _scale_query(self, query: jax.Array) -> jax.Array:
-        return super()._scale_query(query) if self.query_scale is None else query * self.query_scale
+        if self.query_scale is not None:
+            return query * self.query_scale
+        is_learned = self.internal_enable_query_scale and self.internal_enable_per_dim_scale
+        if not is_learned or fallback.is_captured(self.per_dim_scale):
+            return super()._scale_query(query)
+        return vectors.multiply(query, self.per_dim_scale(jnp.ones(query.shape[-1], query.dtype)))
 
     def extend_step(
         self,

@@ -12,7 +12,7 @@ from praxis.layers import activations, linears, transformers
 
 from te_praxis import ops
 from te_praxis.fp8.matmul import Activation
-from te_praxis.layers import fallback, fp8_state, norms
+from te_praxis.layers import fallback, fp8_state, norms, vectors
 from te_praxis.layers.base import ProjectingLayer
 from te_praxis.layers.projection import MatmulInput
 from te_praxis.layers.stock_projections import StockProjections
@@ -49,7 +49,10 @@ def _after_linear(layer: linears.FeedForward, y: jax.Array) -> jax.Array:
     """The rest of a stock feed-forward layer."""
     if layer.checkpoint_str is not None:
         y = checkpoint_name(y, layer.checkpoint_str)
-    return layer.activation(layer.bias(y) if layer.has_bias else y)
+    if layer.has_bias:
+        is_plain = type(layer.bias) is linears.Bias and not fallback.is_captured(layer.bias)
+        y = vectors.add(y, layer.bias.theta.b) if is_plain else layer.bias(y)
+    return layer.activation(y)
 
 
 class MLP(transformers.TransformerFeedForward, ProjectingLayer):

@@ -16,7 +16,7 @@ from praxis.layers.linears import Linear
 from praxis.layers.multi_query_attention import OneHeadedAttentionProjection
 
 from te_praxis.fp8.matmul import Activation
-from te_praxis.layers import fallback, fp8_state, placement
+from te_praxis.layers import fallback, fp8_state, placement, vectors
 from te_praxis.layers.base import ProjectingLayer
 from te_praxis.layers.projection import MatmulInput, Projection
 from te_praxis.ops import matmul
@@ -66,7 +66,7 @@ def _after_combined(child: base_layer.BaseLayer, qkv: Sequence[jax.Array]) -> tu
     qkv = [checkpoint_name(y, "combined_qkv_proj") for y in qkv]
     if child.use_bias:
         biases = child.theta.b.reshape(3, child.num_heads, -1)
-        qkv = [y + bias for y, bias in zip(qkv, biases, strict=True)]
+        qkv = [vectors.add(y, bias) for y, bias in zip(qkv, biases, strict=True)]
     return tuple(map(checkpoint_name, qkv, _COMBINED))
 
 
@@ -75,7 +75,7 @@ def _after_matmul(child: base_layer.BaseLayer, y: jax.Array) -> Any:
     if isinstance(child, CombinedQKVProjectionLayer):
         return _after_combined(child, jnp.unstack(y, axis=3))
     if not isinstance(child, Linear) and child.use_bias:
-        y += child.theta.b
+        y = vectors.add(y, child.theta.b)
     if isinstance(child, Einsum | Linear):
         y = base_layer.maybe_shard(
             y, child.activation_split_dims_mapping.out, child.mesh_axis_names
