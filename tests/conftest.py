@@ -22,6 +22,9 @@ from tests.helpers import runner
 
 # Pax leaves millions of objects behind, which the collector would keep going through.
 gc.set_threshold(200_000, 50, 100)
+# As `train` does: each layer's setup would record and copy it. A GPU host may have no Fiddle.
+if importlib.util.find_spec("fiddle"):
+    importlib.import_module("fiddle.history").set_tracking(False)
 jax.config.update("jax_num_cpu_devices", 8)
 # On a GPU, float32 products would otherwise round their operands to ten bits.
 if jax.default_backend() == "gpu":

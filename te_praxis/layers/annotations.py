@@ -65,8 +65,9 @@ _DIMENSIONS: dict[type, tuple[dict[str, str], dict[str, str]]] = {
 def _annotations(config: Any) -> list[tuple[Any, str, str]]:
     """Each annotation in a config, as the mapping that holds it, its field and its dimensions."""
     found = []
+    annotated_layers = templates.of_class(config, *_DIMENSIONS)
     for cls, (weights, activations) in _DIMENSIONS.items():
-        for node in templates.of_class(config, cls):
+        for node in (node for node in annotated_layers if issubclass(fdl.get_callable(node), cls)):
             found += [(node.weight_split_dims_mapping, *item) for item in weights.items()]
             found += [(node.activation_split_dims_mapping, *item) for item in activations.items()]
     for node in templates.of_class(config, moe.TransformerFeedForwardMoe):

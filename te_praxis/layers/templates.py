@@ -11,20 +11,29 @@ LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 type LayerOrTpl = base_layer.BaseLayer | LayerTpl
 
 
+def _may_hold_configs(value: Any) -> bool:
+    return value is not None and isinstance(value, (list, tuple, dict, fdl.Buildable))
+
+
 def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """Each config of a class, parents first, with its path and the config that holds it."""
-
-    def visit(node: Any, path: str, parent: Any) -> Iterator[tuple[str, Any, Any]]:
-        if isinstance(node, fdl.Buildable):
+    pending: list[tuple[str, Any, Any]] = [(path, node, None)]
+    while pending:
+        path, node, parent = pending.pop()
+        if isinstance(node, dict | list | tuple):
+            items = node.items() if isinstance(node, dict) else enumerate(node)
+            children = [(f"{path}[{key!r}]", x, parent) for key, x in items if _may_hold_configs(x)]
+        elif isinstance(node, fdl.Buildable):
             if isinstance(fdl.get_callable(node), type):
                 yield path, node, parent
-            for name, child in list(node.__arguments__.items()):
-                yield from visit(child, f"{path}.{name}".lstrip("."), node)
-        elif isinstance(node, list | tuple | dict):
-            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-                yield from visit(child, f"{path}[{key!r}]", parent)
-
-    return visit(node, path, None)
+            children = [
+                (f"{path}.{name}".lstrip("."), x, node)
+                for name, x in node.__arguments__.items()
+                if _may_hold_configs(x)
+            ]
+        else:
+            children = []
+        pending += reversed(children)
 
 
 def walk_in_use(config: Any) -> Iterator[tuple[str, Any, Any]]:

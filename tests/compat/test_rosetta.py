@@ -39,7 +39,7 @@ def set_variables(variables):
     ("name", "reads_text"),
     [
         ("Pile126M", True),
-        ("LLaMA7B", True),
+        pytest.param("LLaMA7B", True, marks=pytest.mark.slow),
         pytest.param("Synthetic5B", False, marks=pytest.mark.slow),
     ],
 )

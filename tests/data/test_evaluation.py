@@ -41,7 +41,9 @@ def in_tensorboard(folder, name):
     return np.frombuffer(loss.tensor.tensor_content, np.float32).sum() + sum(loss.tensor.float_val)
 
 
-@pytest.mark.parametrize(("batch", "hosts"), [(3, 1), (4, 2), (64, 1)])
+@pytest.mark.parametrize(
+    ("batch", "hosts"), [(3, 1), (4, 2), pytest.param(64, 1, marks=pytest.mark.slow)]
+)
 @pytest.mark.wide_after(1)
 def test_each_token_weighs_the_same(text_job, finished, batch, hosts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

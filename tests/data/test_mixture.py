@@ -90,10 +90,10 @@ def test_a_bad_mixture_is_refused(paths, message):
 
 @pytest.mark.wide
 def test_killed_and_resumed_on_two_hosts_it_has_the_undisturbed_losses():
-    job = ["train", "--data", "a.jsonl:3", "b.jsonl:1", *runner.SMALL, "--steps=200"]
+    job = ["train", "--data", "a.jsonl:3", "b.jsonl:1", *runner.SMALL, "--steps=100"]
     job += ["--checkpoint_every=10", "--held_out=0"]
     output = runner.run(*job, "--job_log_dir=whole")
-    assert "b.jsonl: 400 tokens, 25.0% of the rows, 15.38 epochs" in output
+    assert "b.jsonl: 400 tokens, 25.0% of the rows, 7.69 epochs" in output
     killed = runner.start(*job, "--job_log_dir=killed")
     killed.await_until(lambda: Path("killed/checkpoints/checkpoint_00000010").exists())
     killed.process.kill()

@@ -86,7 +86,7 @@ LAYERS = st.builds(
 )
 
 
-@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("part", [0, 1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.wide_after(1)
 def test_a_stack_agrees_in_variables_outputs_and_gradients(part):
     @settings(

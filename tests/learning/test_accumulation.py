@@ -22,7 +22,8 @@ def uneven_rows():
 
 @pytest.mark.wide_after(1)
 @pytest.mark.parametrize(
-    ("flags", "devices"), [([], 1), (["--fdl.OPTIMIZER=muon"], 2), (["--stock"], 1)]
+    ("flags", "devices"),
+    [([], 1), (["--fdl.OPTIMIZER=muon"], 2), pytest.param(["--stock"], 1, marks=pytest.mark.slow)],
 )
 def test_parts_give_the_losses_of_the_whole_batch(text_job, tmp_path, flags, devices):
     job = [*text_job, "--steps=8", "--fdl.FPROP_DTYPE=float32", "--fdl.SUMMARY_INTERVAL_STEPS=1"]

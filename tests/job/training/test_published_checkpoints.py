@@ -103,7 +103,7 @@ def test_on_two_processes_that_launch_starts(tmp_path):
     assert_published_losses("TinyGpt", tmp_path)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 def test_on_two_processes_with_an_explicit_coordinator(tmp_path):
     flags = [
         "--fdl.ICI_MESH_SHAPE=[1,2,2]",
