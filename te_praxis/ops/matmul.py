@@ -56,7 +56,9 @@ def _as_dot(y: jax.Array) -> jax.Array:
 
 
 @_as_dot.defjvp
-def _times_one(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _times_one(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     # XLA removes a product of integers by 1. In a loop it keeps one of 16-bit floats.
     bits = primals[0].view(f"uint{8 * primals[0].itemsize}")
     product = lax.dot_general(bits, jnp.ones((), bits.dtype), (((), ()), ((), ())))
