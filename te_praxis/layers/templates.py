@@ -10,6 +10,8 @@ LayerTpl: TypeAlias = pax_fiddle.Config[base_layer.BaseLayer]  # noqa: UP040
 # A config has the same fields as its layer, so either can answer questions about them.
 type LayerOrTpl = base_layer.BaseLayer | LayerTpl
 
+_LONGEST_PATH = 10_000  # in characters; only a cycle gets this deep
+
 
 def _may_hold_configs(value: Any) -> bool:
     return value is not None and isinstance(value, (list, tuple, dict, fdl.Buildable))
@@ -20,6 +22,8 @@ def walk(node: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     pending: list[tuple[str, Any, Any]] = [(path, node, None)]
     while pending:
         path, node, parent = pending.pop()
+        if len(path) > _LONGEST_PATH:
+            raise ValueError(f"A config contains itself, at {path[:200]}...")
         if isinstance(node, dict | list | tuple):
             items = node.items() if isinstance(node, dict) else enumerate(node)
             children = [(f"{path}[{key!r}]", x, parent) for key, x in items if _may_hold_configs(x)]

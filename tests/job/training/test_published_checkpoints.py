@@ -83,6 +83,7 @@ def test_on_two_processes_that_launch_starts(tmp_path):
         "--fdl.HOST_BATCH=4",
         "--sequence_parallel",
         "--overlap",
+        "--jax_fully_async_checkpoint",
     ]
     command = [
         sys.executable,
