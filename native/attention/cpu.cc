@@ -5,10 +5,6 @@ namespace {
 
 constexpr int kStripVectors = kStripQueries / kLanes;
 
-// Floats in one strip, held as [dim, queries] and as [queries, dim].
-int64_t ColumnFloats(int64_t dim) { return Padded(dim) * kStripQueries; }
-int64_t RowFloats(int64_t dim) { return RowStride(dim) * kStripQueries; }
-
 template <class Worker>
 int64_t WorkerFloats(const AttentionArgs& a) {
   Carver carver(nullptr);
@@ -20,26 +16,31 @@ class Forward {
  public:
   Forward(const AttentionArgs& a, Carver& carver)
       : a_(a),
-        walk_(a, carver),
+        walk_(a, Pass::kForward, carver),
         queries_(carver.Take(kMaxStrips * ColumnFloats(a.key_dim))),
         totals_(carver.Take(kMaxStrips * ColumnFloats(a.value_dim))),
         rows_(carver.Take(RowFloats(Max(a.key_dim, a.value_dim)))) {}
 
   void Run(Block block) {
     const Head head = block.head;
+    const Products& products = walk_.products;
     walk_.Start(block);
+    Operand queries[kMaxStrips];
     for (int s = 0; s < walk_.strip_count; ++s) {
-      PackQueries(a_, head, walk_.strips[s], rows_, queries_ + s * ColumnFloats(a_.key_dim));
+      float* columns = queries_ + s * ColumnFloats(a_.key_dim);
+      PackQueries(a_, head, walk_.strips[s], rows_, columns);
+      queries[s] = products.Right(AsColumns(columns, a_.key_dim), columns);
       Fill(Totals(s), ColumnFloats(a_.value_dim), 0);
       float sink = a_.sinks ? a_.sinks[head.example * a_.heads + head.index] : -kInfinity;
       Fill(peak_[s], kStripQueries, sink);
       Fill(sum_[s], kStripQueries, a_.sinks ? 1 : 0);
     }
-    walk_.Each(queries_, [&](int s) {
+    walk_.Each(queries, [&](int s) {
       Weigh(s);
-      Multiply<true>(walk_.unit, {RoundUp(a_.value_dim, kGemmRows), kStripQueries, walk_.run.count,
-                                  walk_.run.values, 1, RowStride(a_.value_dim), walk_.logits,
-                                  kStripQueries, Totals(s), kStripQueries});
+      const KeyRun& run = walk_.run;
+      const Operand weights = products.Right(AsColumns(walk_.logits, run.rows), walk_.logits);
+      products.Multiply<true>(run.transposed, weights, run.count,
+                              {Totals(s), a_.value_dim, kStripQueries, kStripQueries});
     });
     for (int s = 0; s < walk_.strip_count; ++s) Finish(head, s);
   }
@@ -101,17 +102,17 @@ class Forward {
 // Float32 sums for one key/value head: dk, then dv, in whole tiles.
 struct KeyGradients {
   static int64_t Floats(const AttentionArgs& a) {
-    return RoundUp(a.keys, kTileKeys) * (Padded(a.key_dim) + Padded(a.value_dim));
+    return RoundUp(a.keys, kTileKeys) * (Side(a.key_dim) + Side(a.value_dim));
   }
   KeyGradients(const AttentionArgs& a, float* memory)
-      : dk(memory), dv(dk + RoundUp(a.keys, kTileKeys) * Padded(a.key_dim)) {}
+      : dk(memory), dv(dk + RoundUp(a.keys, kTileKeys) * Side(a.key_dim)) {}
 
   void Write(const AttentionArgs& a, int64_t example, int64_t kv_head) const {
     for (int64_t key = 0; key < a.keys; ++key) {
       int64_t row = a.KeyRow(example, key, kv_head);
-      if (!ScalesQueries(a)) Scale(dk + key * Padded(a.key_dim), a.key_dim, a.scale);
-      WriteRow(a.dtype, a.dk, row * a.key_dim, a.key_dim, dk + key * Padded(a.key_dim));
-      WriteRow(a.dtype, a.dv, row * a.value_dim, a.value_dim, dv + key * Padded(a.value_dim));
+      if (!ScalesQueries(a)) Scale(dk + key * Side(a.key_dim), a.key_dim, a.scale);
+      WriteRow(a.dtype, a.dk, row * a.key_dim, a.key_dim, dk + key * Side(a.key_dim));
+      WriteRow(a.dtype, a.dv, row * a.value_dim, a.value_dim, dv + key * Side(a.value_dim));
     }
   }
 
@@ -122,8 +123,9 @@ class Backward {
  public:
   Backward(const AttentionArgs& a, Carver& carver)
       : a_(a),
-        walk_(a, carver),
+        walk_(a, Pass::kBackward, carver),
         dlogits_(carver.Take(kLogits)),
+        paired_dlogits_(carver.Take(kLogits / 2)),
         q_rows_(carver.Take(kMaxStrips * RowFloats(a.key_dim))),
         q_columns_(carver.Take(kMaxStrips * ColumnFloats(a.key_dim))),
         dout_rows_(carver.Take(kMaxStrips * RowFloats(a.value_dim))),
@@ -136,19 +138,21 @@ class Backward {
     const int64_t h = a_.key_dim, v = a_.value_dim;
     Pack(block);
     Fill(dq_, walk_.strip_count * ColumnFloats(h), 0);
-    walk_.Each(q_columns_, [&](int s) {
+    walk_.Each(q_transposed_, [&](int s) {
       Differentiate(s);
-      const int64_t queries = walk_.strips[s].count;
+      const Products& products = walk_.products;
       const KeyRun& run = walk_.run;
-      Multiply<true>(walk_.unit, {run.rows, RoundUp(v, kLanes), queries, walk_.logits,
-                                  kStripQueries, 1, dout_rows_ + s * RowFloats(v), RowStride(v),
-                                  sums.dv + run.first * Padded(v), Padded(v)});
-      Multiply<true>(walk_.unit, {run.rows, RoundUp(h, kLanes), queries, dlogits_, kStripQueries, 1,
-                                  q_rows_ + s * RowFloats(h), RowStride(h),
-                                  sums.dk + run.first * Padded(h), Padded(h)});
-      Multiply<true>(walk_.unit,
-                     {RoundUp(h, kGemmRows), kStripQueries, run.count, run.keys, 1, RowStride(h),
-                      dlogits_, kStripQueries, dq_ + s * ColumnFloats(h), kStripQueries});
+      const int64_t queries = walk_.strips[s].count;
+      const Matrix dlogits = AsColumns(dlogits_, run.rows);
+      const Operand by_query = products.Right(dlogits, paired_dlogits_);
+      const Operand by_key = products.Left(dlogits, dlogits_);
+      const Operand weights = products.Left(AsColumns(walk_.logits, run.rows), walk_.logits);
+      products.Multiply<true>(run.transposed, by_query, run.count,
+                              {dq_ + s * ColumnFloats(h), h, kStripQueries, kStripQueries});
+      products.Multiply<true>(by_key, q_[s], queries,
+                              {sums.dk + run.first * Side(h), run.rows, h, Side(h)});
+      products.Multiply<true>(weights, dout_[s], queries,
+                              {sums.dv + run.first * Side(v), run.rows, v, Side(v)});
     });
     float scales[kStripQueries];
     Fill(scales, kStripQueries, a_.scale);
@@ -160,7 +164,7 @@ class Backward {
   // Adds a block's logit gradients to a [queries, keys] matrix.
   void AddToBias(Block block, float* dbias) {
     Pack(block);
-    walk_.Each(q_columns_, [&](int s) {
+    walk_.Each(q_transposed_, [&](int s) {
       Differentiate(s);
       const Strip& strip = walk_.strips[s];
       for (int64_t i = 0; i < strip.count; ++i) {
@@ -178,32 +182,37 @@ class Backward {
     const int64_t first = (head.example * a_.heads + head.index) * a_.queries;
     for (int s = 0; s < walk_.strip_count; ++s) {
       const Strip& strip = walk_.strips[s];
-      float* dout = dout_rows_ + s * RowFloats(v);
-      PackQueries(a_, head, strip, q_rows_ + s * RowFloats(h), q_columns_ + s * ColumnFloats(h));
+      float *q = q_rows_ + s * RowFloats(h), *q_columns = q_columns_ + s * ColumnFloats(h);
+      float *dout = dout_rows_ + s * RowFloats(v),
+            *dout_columns = dout_columns_ + s * ColumnFloats(v);
+      PackQueries(a_, head, strip, q, q_columns);
       strip.Read(a_, head, a_.dout, v, dout);
-      TransposeStrip(dout, v, dout_columns_ + s * ColumnFloats(v));
+      TransposeStrip(dout, v, dout_columns);
       Fill(peak_[s], kStripQueries, kInfinity);  // gives probabilities of 0
       Fill(log_sum_[s], kStripQueries, 0);
       Fill(expected_[s], kStripQueries, 0);
-      for (int i = 0; i < strip.count; ++i, dout += RowStride(v)) {
+      for (int i = 0; i < strip.count; ++i) {
         ReadRow(a_.dtype, a_.out, a_.QueryRow(head.example, strip.first + i, head.index) * v, v,
                 row_);
         Floats products{};
-        for (int64_t d = 0; d < v; d += kLanes) products += Load(row_ + d) * Load(dout + d);
+        for (int64_t d = 0; d < v; d += kLanes)
+          products += Load(row_ + d) * Load(dout + i * RowStride(v) + d);
         expected_[s][i] = Sum(products);
         const int64_t query = first + strip.first + i;
         if (a_.peak[query] != -kInfinity) peak_[s][i] = a_.peak[query];
         log_sum_[s][i] = a_.log_sum[query];
       }
+      q_[s] = walk_.products.Right(AsRows(q, kStripQueries, h), q);
+      q_transposed_[s] = walk_.products.Right(AsColumns(q_columns, h), q_columns);
+      dout_[s] = walk_.products.Right(AsRows(dout, kStripQueries, v), dout);
+      dout_transposed_[s] = walk_.products.Right(AsColumns(dout_columns, v), dout_columns);
     }
   }
 
   // Leaves the probabilities, after dropout, in the walk's logits, and fills dlogits_.
   void Differentiate(int s) {
-    Multiply<false>(
-        walk_.unit,
-        {walk_.run.rows, kStripQueries, a_.value_dim, walk_.run.values, RowStride(a_.value_dim), 1,
-         dout_columns_ + s * ColumnFloats(a_.value_dim), kStripQueries, dlogits_, kStripQueries});
+    walk_.products.Multiply<false>(walk_.run.values, dout_transposed_[s], a_.value_dim,
+                                   AsColumns(dlogits_, walk_.run.rows));
     float *logits = walk_.logits, *dlogits = dlogits_;
     const float inverse_cap = a_.cap > 0 ? 1 / a_.cap : 0;
     const bool dropout = a_.seeds;
@@ -218,7 +227,7 @@ class Backward {
         Floats kept = dropout ? walk_.Kept(walk_.strips[s], j, i) : Splat(1);
         Floats dlogit = probability * (Load(dlogits + at) * kept - expected);
         if (inverse_cap > 0) {
-          Floats tanh = Max(Splat(-1), logit * inverse_cap);  // finite where masked
+          Floats tanh = AtLeast(-1, logit * inverse_cap);  // finite where masked
           dlogit *= 1.f - tanh * tanh;
         }
         Store(logits + at, probability * kept);
@@ -229,7 +238,10 @@ class Backward {
 
   const AttentionArgs& a_;
   KeyWalk walk_;
-  float *dlogits_, *q_rows_, *q_columns_, *dout_rows_, *dout_columns_, *dq_, *row_;
+  float *dlogits_, *paired_dlogits_, *q_rows_, *q_columns_, *dout_rows_, *dout_columns_, *dq_,
+      *row_;
+  Operand q_[kMaxStrips], q_transposed_[kMaxStrips], dout_[kMaxStrips],
+      dout_transposed_[kMaxStrips];
   float peak_[kMaxStrips][kStripQueries], log_sum_[kMaxStrips][kStripQueries];
   float expected_[kMaxStrips][kStripQueries];  // dout . out
 };

@@ -4,13 +4,16 @@
 // lanes. A task packs a block of query strips once; each key tile is then read once for them all.
 #pragma once
 #include "native/attention/attention.h"
-#include "native/attention/cpu_pairs.h"
+#include "native/attention/cpu_products.h"
+#include "native/common/cpu_kernel.h"
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-constexpr int kStripQueries = 48;  // a whole number of three-vector panels at every vector width
-constexpr int kTileKeys = 96;
-constexpr int kGroupKeys = 16;  // a strip leaves out the groups at a tile's ends that it cannot see
+// Whole three-vector panels, or whole squares of AMX's tiles.
+constexpr int kStripQueries = kHasPairs ? 64 : 48;
+constexpr int kTileKeys = kHasPairs ? 64 : 96;
+// A strip leaves out the groups at a tile's ends that it cannot see.
+constexpr int kGroupKeys = kSideMultiple;
 constexpr int kMaxStrips = 16;  // in a block
 constexpr int kLogits = kTileKeys * kStripQueries;
 
@@ -24,21 +27,37 @@ TE_PRAXIS_INLINE void Scale(float* values, int64_t count, float factor) {
   for (int64_t i = 0; i < count; i += kLanes) Store(values + i, Load(values + i) * factor);
 }
 
+TE_PRAXIS_INLINE int64_t Side(int64_t count) { return RoundUp(count, kSideMultiple); }
+
 // The extra cache line keeps a tile's rows from sharing a few cache sets.
-TE_PRAXIS_INLINE int64_t RowStride(int64_t dim) { return Padded(dim) + 16; }
+TE_PRAXIS_INLINE int64_t RowStride(int64_t dim) { return Side(dim) + 16; }
+
+// Floats in one strip, held as [dim, queries] and as [queries, dim].
+TE_PRAXIS_INLINE int64_t ColumnFloats(int64_t dim) { return Side(dim) * kStripQueries; }
+TE_PRAXIS_INLINE int64_t RowFloats(int64_t dim) { return RowStride(dim) * kStripQueries; }
+
+// A tile or a strip as [count, dim], and a strip as [count, queries].
+TE_PRAXIS_INLINE Matrix AsRows(float* data, int64_t count, int64_t dim) {
+  return {data, Side(count), Side(dim), RowStride(dim)};
+}
+TE_PRAXIS_INLINE Matrix AsColumns(float* data, int64_t count) {
+  return {data, Side(count), kStripQueries, kStripQueries};
+}
 
 // Reads `count` of a tile's `rows` rows, `gap` rows apart in the array; the rest are zeros.
 inline void ReadTile(DType dtype, const void* array, int64_t first_row, int64_t gap, int64_t dim,
                      int count, int rows, float* tile) {
   for (int i = 0; i < count; ++i) {
-    ReadRow(dtype, array, (first_row + i * gap) * dim, dim, tile + i * RowStride(dim));
+    float* row = tile + i * RowStride(dim);
+    ReadRow(dtype, array, (first_row + i * gap) * dim, dim, row);
+    Fill(row + Padded(dim), Side(dim) - Padded(dim), 0);
   }
   Fill(tile + count * RowStride(dim), (rows - count) * RowStride(dim), 0);
 }
 
 // [queries, dim] to [dim, queries]. Both have room for whole vectors.
 inline void TransposeStrip(const float* __restrict rows, int64_t dim, float* __restrict columns) {
-  for (int64_t d = 0; d < dim; d += kLanes) {
+  for (int64_t d = 0; d < Side(dim); d += kLanes) {
     for (int i = 0; i < kStripQueries; i += kLanes) {
       Transpose(rows + i * RowStride(dim) + d, RowStride(dim), columns + d * kStripQueries + i,
                 kStripQueries);
@@ -122,19 +141,24 @@ struct Strip {
 // The keys of a tile that one strip works on. Rows from `count` to `rows` are masked.
 struct KeyRun {
   int32_t first, count, rows;
-  const float *keys, *values;
+  Operand keys, values;  // as [keys, dim]; values only in the backward pass
+  Operand transposed;    // as [dim, keys]: the values going forward, and the keys going backward
   const uint32_t* noise;
 };
+
+enum class Pass { kForward, kBackward };
 
 // Walks the key tiles of one head, for a block of strips.
 class KeyWalk {
  public:
-  KeyWalk(const AttentionArgs& a, Carver& carver)
-      : unit(UnitFor(a.dtype)),
+  KeyWalk(const AttentionArgs& a, Pass pass, Carver& carver)
+      : products(a.dtype),
         logits(carver.Take(kLogits)),
         a_(a),
+        pass_(pass),
         keys_(carver.Take(kTileKeys * RowStride(a.key_dim))),
-        values_(carver.Take(kTileKeys * RowStride(a.value_dim))) {}
+        values_(carver.Take(kTileKeys * RowStride(a.value_dim))),
+        transposed_(carver.Take(kTileKeys / 2 * Side(Max(a.key_dim, a.value_dim)))) {}
 
   void Start(Block block) {
     head_ = block.head;
@@ -147,7 +171,7 @@ class KeyWalk {
   // Calls visit(strip index) with `run` and `logits` ready, for each pair that is not wholly
   // masked. `queries` holds each strip as [key_dim, queries], from `PackQueries`.
   template <class Visit>
-  void Each(const float* queries, Visit visit) {
+  void Each(const Operand* queries, Visit visit) {
     for (first_ = 0; first_ < a_.keys; first_ += kTileKeys) {
       DescribeTile();
       bool read = false;
@@ -158,9 +182,11 @@ class KeyWalk {
         if (shown == 0) continue;
         if (!read) ReadKeysAndValues();
         read = true;
-        Multiply<false>(unit, {run.rows, kStripQueries, a_.key_dim, run.keys, RowStride(a_.key_dim),
-                               1, queries + s * Padded(a_.key_dim) * kStripQueries, kStripQueries,
-                               logits, kStripQueries});
+        const int skipped = run.first - first_;
+        run.keys = tile_.keys.Skip(skipped, 0);
+        run.values = tile_.values.Skip(skipped, 0);
+        run.transposed = tile_.transposed.Skip(0, skipped);
+        products.Multiply<false>(run.keys, queries[s], a_.key_dim, AsColumns(logits, run.rows));
         if (!ScalesQueries(a_)) Scale(logits, run.rows * kStripQueries, a_.scale);
         if (a_.bias.data) AddBias(strip);
         if (a_.cap > 0) Cap(logits, run.rows * kStripQueries, a_.cap);
@@ -177,7 +203,7 @@ class KeyWalk {
     return bits >= a_.drop_below ? Splat(a_.kept_scale) : Floats{};
   }
 
-  const Unit unit;
+  const Products products;
   float* const logits;  // [run.rows, kStripQueries]
   Strip strips[kMaxStrips];
   int strip_count = 0;
@@ -186,7 +212,7 @@ class KeyWalk {
  private:
   void DescribeTile() {
     count_ = Min(kTileKeys, a_.keys - first_);
-    for (int j = 0; j < Padded(count_); ++j) {
+    for (int j = 0; j < Side(count_); ++j) {
       const Span key = Span::Of(a_.KeyTag(head_.example, first_ + j));
       spans_[j / kGroupKeys] = j % kGroupKeys ? spans_[j / kGroupKeys].With(key) : key;
     }
@@ -194,22 +220,26 @@ class KeyWalk {
 
   // False if the strip sees none of the tile.
   bool ChooseRun(const Strip& strip) {
-    int begin = 0, end = Padded(count_);
+    int begin = 0, end = Side(count_);
     while (begin < end && SeesNone(strip.span, spans_[begin / kGroupKeys])) begin += kGroupKeys;
     while (begin < end && SeesNone(strip.span, spans_[end / kGroupKeys - 1])) end -= kGroupKeys;
-    run = {first_ + begin,
-           Min(end, count_) - begin,
-           end - begin,
-           keys_ + begin * RowStride(a_.key_dim),
-           values_ + begin * RowStride(a_.value_dim),
-           noise_ + begin};
+    run.first = first_ + begin;
+    run.count = Min(end, count_) - begin;
+    run.rows = end - begin;
+    run.noise = noise_ + begin;
     return begin < end;
   }
 
   void ReadKeysAndValues() {
     const int64_t row = a_.KeyRow(head_.example, first_, head_.index / a_.heads_per_kv());
-    ReadTile(a_.dtype, a_.k, row, a_.kv_heads, a_.key_dim, count_, Padded(count_), keys_);
-    ReadTile(a_.dtype, a_.v, row, a_.kv_heads, a_.value_dim, count_, Padded(count_), values_);
+    ReadTile(a_.dtype, a_.k, row, a_.kv_heads, a_.key_dim, count_, Side(count_), keys_);
+    ReadTile(a_.dtype, a_.v, row, a_.kv_heads, a_.value_dim, count_, Side(count_), values_);
+    const Matrix keys = AsRows(keys_, count_, a_.key_dim),
+                 values = AsRows(values_, count_, a_.value_dim);
+    tile_.transposed =
+        products.TransposedLeft(pass_ == Pass::kForward ? values : keys, transposed_);
+    tile_.keys = products.Left(keys, keys_);
+    tile_.values = pass_ == Pass::kForward ? tile_.keys : products.Left(values, values_);
     for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
       uint32_t seed = a_.seeds[(head_.example * a_.heads + head_.index) * 2 + 1];
       noise_[j] = Noise(seed, a_.KeyTag(head_.example, first_ + j).index);
@@ -264,8 +294,10 @@ class KeyWalk {
   }
 
   const AttentionArgs& a_;
+  const Pass pass_;
   Head head_{};
-  float *const keys_, *const values_;
+  float *const keys_, *const values_, *const transposed_;
+  KeyRun tile_{};
   int32_t first_ = 0, count_ = 0;  // the current tile's keys
   Span spans_[kTileKeys / kGroupKeys];
   uint32_t noise_[kTileKeys];

@@ -26,6 +26,8 @@ inline Unit UnitFor(DType dtype) {
   }
 }
 
+inline Unit UnitFor(DType a, DType b) { return a == b ? UnitFor(a) : Unit::kFloats; }
+
 // C[rows, columns] = A[rows, depth] B[depth, columns]. A's elements are broadcast one at a time,
 // so either of its strides may be the short one, and nothing is ever transposed.
 struct Gemm {
@@ -101,13 +103,12 @@ __attribute__((noinline)) void GemmPanel(const Gemm g, int64_t column) {
       GemmTile<6, kVectors, kAccumulate>(g, row + 6, column);
     }
   }
-  for (; row < g.rows; row += kGemmRows) {
+  for (; row < g.rows; row += kGemmRows)
     GemmTile<kGemmRows, kVectors, kAccumulate, kPairs>(g, row, column);
-  }
 }
 
 template <bool kAccumulate, bool kPairs = false>
-void Multiply(const Gemm& g) {
+void MultiplyInVectors(const Gemm& g) {
   int64_t column = 0;
   for (int64_t left; (left = (g.columns - column) / kLanes) > 0;) {
     if (left == 1) return GemmPanel<1, kAccumulate, kPairs>(g, column);
@@ -116,35 +117,6 @@ void Multiply(const Gemm& g) {
            : GemmPanel<3, kAccumulate, kPairs>(g, column);
     column += (narrow ? 2 : 3) * kLanes;
   }
-}
-
-#ifdef TE_PRAXIS_HAS_TILES
-// Tiles 0 to 2 hold C, tile 3 holds A, and tiles 4 to 6 hold B.
-template <int... kIndex>
-TE_PRAXIS_INLINE void TilePanel(const Gemm& g, int64_t column, bool accumulate) {
-  for (int64_t row = 0; row < g.rows; row += 16) {
-    float* c = g.c + row * g.c_row + column;
-    ((accumulate ? LoadTile<kIndex>(c + 16 * kIndex, g.c_row) : ZeroTile<kIndex>()), ...);
-    for (int64_t step = 0; step < g.depth; step += 16) {
-      LoadTile<3>(g.a + row * g.a_row + step, g.a_row);
-      (LoadTile<4 + kIndex>(g.b + step * g.b_row + column + 16 * kIndex, g.b_row), ...);
-      (AddTileProduct<kIndex, 3, 4 + kIndex>(), ...);
-    }
-    (StoreTile<kIndex>(c + 16 * kIndex, g.c_row), ...);
-  }
-}
-#endif
-
-// For pairs. `a_step` must be 1, and sizes are rounded up to multiples of 16.
-inline void MultiplyTiles(const Gemm& g, bool accumulate) {
-#ifdef TE_PRAXIS_HAS_TILES
-  ConfigureTiles();
-  int64_t column = 0;
-  for (; column + 48 <= g.columns; column += 48) TilePanel<0, 1, 2>(g, column, accumulate);
-  if (g.columns - column == 32) TilePanel<0, 1>(g, column, accumulate);
-  if (g.columns - column == 16) TilePanel<0>(g, column, accumulate);
-  ReleaseTiles();
-#endif
 }
 
 }  // namespace te_praxis::TE_PRAXIS_ISA

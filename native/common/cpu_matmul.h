@@ -1,4 +1,4 @@
-// One block of the product of two large matrices, for dense and grouped matmuls.
+// Multiplies one block of a large product in vector registers.
 //
 // The sum is taken a part at a time. For each part, B is packed into panels, and A passes by them a
 // strip of rows at a time. Packed values are words: floats, or pairs of bfloat16 values that are
@@ -6,71 +6,18 @@
 #pragma once
 #include "native/common/cpu_gemm.h"
 #include "native/common/cpu_kernel.h"
+#include "native/common/cpu_matmul_block.h"
 #include "native/common/cpu_strips.h"
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-// The rows of A, or the columns of B. Each is a line of values to sum over.
-struct Factor {
-  DType dtype;
-  const void* data;
-  int64_t offset, stride;
-  bool lines_are_rows;  // of the array as it is stored
-
-  Factor From(int64_t line, int64_t step) const {
-    Factor rest = *this;
-    rest.offset += lines_are_rows ? line * stride + step : step * stride + line;
-    return rest;
-  }
-  int64_t value_bytes() const {
-    return dtype == DType::kFloat32 ? 4 : dtype == DType::kE4M3 || dtype == DType::kE5M2 ? 1 : 2;
-  }
-};
-
-struct Product {
-  DType dtype;
-  void* data;
-  int64_t offset, stride;
-};
-
-// Part of a matmul, which one task starts and others may help with.
-struct MatmulBlock {
-  Factor a, b;
-  Product y;
-  int64_t rows, columns, depth;
-};
-
-// Hands out the cache lines of part of a factor, for a tile to prefetch while it multiplies.
-class Upcoming {
- public:
-  Upcoming(Factor factor, int64_t lines, int64_t steps)
-      : row_(static_cast<const char*>(factor.data) + factor.offset * factor.value_bytes()),
-        stride_(factor.stride * factor.value_bytes()),
-        width_((factor.lines_are_rows ? steps : lines) * factor.value_bytes()),
-        rows_(width_ <= 0             ? 0
-              : factor.lines_are_rows ? lines
-                                      : steps) {}
-
-  TE_PRAXIS_INLINE void PrefetchOne() {
-    if (rows_ <= 0) return;
-    __builtin_prefetch(row_ + at_, 0, 2);
-    if ((at_ += 64) >= width_) at_ = 0, row_ += stride_, --rows_;
-  }
-
-  int64_t cache_lines() const { return rows_ * CeilDiv(width_, 64); }
-
- private:
-  const char* row_;
-  int64_t stride_, width_, rows_, at_ = 0;
-};
-
 // Multiplies the strips of a block that a queue hands it.
-class MatmulWorker {
+class VectorWorker {
  public:
   // A panel of narrow vectors fits the first-level cache, and stays there while a strip passes.
   // With wide vectors a tile's rows of A stay, and all the panels must fit the second level.
   static constexpr bool kPanelStays = kLanes < 16;
-  static constexpr int64_t kStrip = kPanelStays ? 96 : 48, kPanel = 3 * kLanes;
+  static constexpr int64_t kStrip = kPanelStays ? 96 : 48, kRowMultiple = 16, kPanel = 3 * kLanes;
   static constexpr int64_t kMaxRows = 1056, kMaxColumns = kPanelStays ? 768 : 384, kWords = 256;
   // The extra cache line keeps rows from sharing a few cache sets.
   static constexpr int64_t kLineStride = kWords + 16, kSumStride = kMaxColumns + 16;
@@ -84,10 +31,9 @@ class MatmulWorker {
   // Where the block's owner keeps the sums, unless they can be in the result.
   static float* Sums(float* memory) { return memory + WorkerFloats(0); }
 
-  MatmulWorker(const MatmulBlock& block, float* memory)
+  VectorWorker(const MatmulBlock& block, float* memory)
       : block_(block),
-        unit_(block.a.dtype == block.b.dtype ? UnitFor(block.a.dtype) : Unit::kFloats),
-        per_word_(unit_ == Unit::kFloats ? 1 : 2),
+        per_word_(UnitFor(block.a.dtype, block.b.dtype) == Unit::kFloats ? 1 : 2),
         // Equal parts, so that none is too short to pay for reading and writing the sums.
         parts_(Max<int64_t>(1, CeilDiv(block.depth, kWords * per_word_))),
         part_steps_(RoundUp(CeilDiv(block.depth, parts_), 16 * per_word_)),
@@ -131,8 +77,6 @@ class MatmulWorker {
   // Packing fills up to here with zeros.
   int64_t Words(int64_t steps) const { return Padded(CeilDiv(steps, per_word_)); }
 
-  bool strip_is_by_row() const { return block_.a.lines_are_rows || unit_ == Unit::kTiles; }
-
   // The words of one line that is a row of its array.
   void ReadLine(Factor from, int64_t steps, float* to) const {
     if (per_word_ == 1) return ReadRow(from.dtype, from.data, from.offset, steps, to);
@@ -159,16 +103,9 @@ class MatmulWorker {
       for (int64_t i = 0; i < rows; ++i) ReadLine(from.From(i, 0), steps, strip_ + i * kLineStride);
       return Fill(strip_ + rows * kLineStride, (Padded(rows) - rows) * kLineStride, 0);
     }
-    float* by_word = strip_is_by_row() ? spare_ : strip_;
     for (int64_t word = 0; word < Words(steps); ++word) {
       const int64_t step = word * per_word_;
-      ReadAcross(from.From(0, step), rows, steps - step, by_word + word * kStrip);
-    }
-    for (int64_t i = 0; strip_is_by_row() && i < rows; i += kLanes) {
-      for (int64_t word = 0; word < Words(steps); word += kLanes) {
-        Transpose(by_word + word * kStrip + i, kStrip, strip_ + i * kLineStride + word,
-                  kLineStride);
-      }
+      ReadAcross(from.From(0, step), rows, steps - step, strip_ + word * kStrip);
     }
   }
 
@@ -207,14 +144,7 @@ class MatmulWorker {
 
   void MultiplyStrip(int64_t rows, int64_t columns, int64_t words, float* sums, int64_t stride,
                      bool accumulate, Upcoming& next) const {
-    if (unit_ == Unit::kTiles) {
-      for (int64_t j = 0; j < columns; j += kPanel) {
-        MultiplyTiles({Padded(rows), Min(kPanel, Padded(columns) - j), words, strip_, kLineStride,
-                       1, Column(j), kPanel, sums + j, stride},
-                      accumulate);
-      }
-      return;
-    }
+    const bool by_row = block_.a.lines_are_rows;
     const int64_t down = CeilDiv(rows, kGemmRows), across = CeilDiv(columns, kPanel);
     // Only the last tiles prefetch. Any sooner, and the panels would push it out of the cache.
     const int64_t lead = CeilDiv(next.cache_lines(), Max<int64_t>(1, words / kGroup));
@@ -224,15 +154,14 @@ class MatmulWorker {
       for (int64_t inner = 0; inner < (kPanelStays ? down : across); ++inner) {
         const int64_t i = (kPanelStays ? inner : outer) * kGemmRows;
         const int64_t j = (kPanelStays ? outer : inner) * kPanel;
-        const Tile tile{strip_ + i * (strip_is_by_row() ? kLineStride : 1),
+        const Tile tile{strip_ + i * (by_row ? kLineStride : 1),
                         Column(j),
                         words,
                         sums + i * stride + j,
                         stride,
                         accumulate};
         const int64_t vectors = CeilDiv(Min(kPanel, columns - j), kLanes);
-        kTiles[per_word_ == 2][strip_is_by_row()][vectors - 1](
-            tile, tiles_left-- > lead ? nothing : next);
+        kTiles[per_word_ == 2][by_row][vectors - 1](tile, tiles_left-- > lead ? nothing : next);
       }
     }
   }
@@ -286,7 +215,6 @@ class MatmulWorker {
 #undef TE_PRAXIS_WIDTHS
 
   const MatmulBlock block_;
-  const Unit unit_;
   const int64_t per_word_, parts_, part_steps_;
   float *const strip_, *const spare_, *const panels_;
 };

@@ -5,7 +5,6 @@
 namespace te_praxis::TE_PRAXIS_ISA {
 
 #if defined(__AVX512F__) || defined(TE_PRAXIS_EMULATE_BFLOAT16)
-#define TE_PRAXIS_HAS_TILES
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
@@ -28,9 +27,7 @@ TE_PRAXIS_INLINE Vector Load(const void* from) {
   return static_cast<const Unaligned<Vector>*>(from)->value;
 }
 
-TE_PRAXIS_INLINE void Store(float* to, Floats v) {
-  reinterpret_cast<Unaligned<Floats>*>(to)->value = v;
-}
+TE_PRAXIS_INLINE void Store(void* to, Floats v) { static_cast<Unaligned<Floats>*>(to)->value = v; }
 
 // Subtracting zero is exact, so the compiler drops it; adding zero is not, for -0.
 TE_PRAXIS_INLINE Floats Splat(float value) { return value - Floats{}; }
@@ -90,12 +87,23 @@ TE_PRAXIS_INLINE void Transpose(const float* from, int64_t from_row, float* to, 
   for (int i = 0; i < kLanes; ++i) Store(to + i * to_row, rows[i]);
 }
 
+// As Max(Splat(least), x), which GCC makes into a comparison and a blend when `least` is a
+// constant.
+TE_PRAXIS_INLINE Floats AtLeast(float least, Floats x) {
+#if defined(__AVX2__) && !defined(TE_PRAXIS_EMULATE_BFLOAT16)
+  asm("vmaxps %0, %1, %0" : "+v"(x) : "v"(Splat(least)));
+  return x;
+#else
+  return Max(Splat(least), x);
+#endif
+}
+
 // For x <= 88. Exactly 0 from -88 down, so that masked positions contribute nothing. NaN stays NaN.
 // The relative error is about 2e-7 near 0, and grows with |x| as the rounding of x itself does.
 TE_PRAXIS_INLINE Floats ExpOfBounded(Floats x) {
   // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
-  x = Max(Splat(-88.f), x);
+  x = AtLeast(-88.f, x);
   const Floats rounded = x * kLog2E + kRounder, r = x * kLog2E + (kRounder - rounded);
   // A minimax fit of 2^r for |r| <= 1/2, within 1e-7.
   const Floats high = (r * 0.00132647352f + 0.00967151754f) * r + 0.0555073377f;

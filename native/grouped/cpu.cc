@@ -3,12 +3,13 @@
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-CpuJob* GroupedProduct(const GroupedArgs& a, int64_t threads) {
+template <class Worker>
+static CpuJob* ProductBy(const GroupedArgs& a, int64_t threads) {
   // Blocks are cut for experts with twice the average number of rows, and larger ones get more.
   const int64_t usual = Min(a.rows, 2 * CeilDiv(a.rows, a.experts));
-  const MatmulBlocks blocks(a.groups * a.experts, usual, a.outputs, threads);
+  const MatmulBlocks<Worker> blocks(a.groups * a.experts, usual, a.outputs, threads);
   const int64_t count = a.groups * Rows::MaxTiles(a, blocks.height) * blocks.across;
-  return MultiplyBlocks(count, blocks.height, threads, [=](int64_t task) {
+  return MultiplyBlocks<Worker>(count, blocks.height, threads, [=](int64_t task) {
     const Rows run = Rows::OfTile(a, task / blocks.across, blocks.height);
     const int64_t column = blocks.column(task);
     const Factor x{a.x_dtype, a.x, run.first * a.inputs, a.inputs, true};
@@ -20,10 +21,11 @@ CpuJob* GroupedProduct(const GroupedArgs& a, int64_t threads) {
   });
 }
 
-CpuJob* GroupedOuter(const GroupedArgs& a, int64_t threads) {
-  const MatmulBlocks blocks(a.groups * a.experts, a.inputs, a.outputs, threads);
+template <class Worker>
+static CpuJob* OuterBy(const GroupedArgs& a, int64_t threads) {
+  const MatmulBlocks<Worker> blocks(a.groups * a.experts, a.inputs, a.outputs, threads);
   const int64_t count = a.groups * a.experts * blocks.count;
-  return MultiplyBlocks(count, blocks.height, threads, [=](int64_t task) {
+  return MultiplyBlocks<Worker>(count, blocks.height, threads, [=](int64_t task) {
     const Rows run = Rows::OfExpert(a, task / blocks.count);
     const int64_t row = blocks.row(task), column = blocks.column(task);
     const Factor x{a.x_dtype, a.x, run.first * a.inputs + row, a.inputs, false};
@@ -32,6 +34,16 @@ CpuJob* GroupedOuter(const GroupedArgs& a, int64_t threads) {
     const int64_t columns = Min(blocks.width, a.outputs - column);
     return MatmulBlock{x, dy, y, Min(blocks.height, a.inputs - row), columns, run.count};
   });
+}
+
+static bool UsesAmx(const GroupedArgs& a) { return UnitFor(a.x_dtype, a.w_dtype) == Unit::kTiles; }
+
+CpuJob* GroupedProduct(const GroupedArgs& a, int64_t threads) {
+  return UsesAmx(a) ? ProductBy<AmxWorker>(a, threads) : ProductBy<VectorWorker>(a, threads);
+}
+
+CpuJob* GroupedOuter(const GroupedArgs& a, int64_t threads) {
+  return UsesAmx(a) ? OuterBy<AmxWorker>(a, threads) : OuterBy<VectorWorker>(a, threads);
 }
 
 }  // namespace te_praxis::TE_PRAXIS_ISA

@@ -3,9 +3,10 @@
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-CpuJob* Matmul(const MatmulArgs& m, int64_t threads) {
-  const MatmulBlocks blocks(m.groups, m.rows, m.columns, threads);
-  return MultiplyBlocks(m.groups * blocks.count, blocks.height, threads, [=](int64_t task) {
+template <class Worker>
+static CpuJob* MatmulBy(const MatmulArgs& m, int64_t threads) {
+  const MatmulBlocks<Worker> blocks(m.groups, m.rows, m.columns, threads);
+  return MultiplyBlocks<Worker>(m.groups * blocks.count, blocks.height, threads, [=](int64_t task) {
     const int64_t group = task / blocks.count, row = blocks.row(task), column = blocks.column(task);
     const Factor a{m.dtype, m.a, group * m.rows * m.depth, m.a_transposed ? m.rows : m.depth,
                    !m.a_transposed};
@@ -16,6 +17,11 @@ CpuJob* Matmul(const MatmulArgs& m, int64_t threads) {
                   columns = Min(blocks.width, m.columns - column);
     return MatmulBlock{a.From(row, 0), b.From(column, 0), y, rows, columns, m.depth};
   });
+}
+
+CpuJob* Matmul(const MatmulArgs& m, int64_t threads) {
+  return UnitFor(m.dtype) == Unit::kTiles ? MatmulBy<AmxWorker>(m, threads)
+                                          : MatmulBy<VectorWorker>(m, threads);
 }
 
 }  // namespace te_praxis::TE_PRAXIS_ISA

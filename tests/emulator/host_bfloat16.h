@@ -14,6 +14,16 @@ TE_PRAXIS_INLINE Floats AddDotProducts(Floats sums, Bits a, Bits b) {
   return sums + BitCast<Floats>(a << 16) * BitCast<Floats>(b << 16);
 }
 
+inline Floats Narrow(Floats first, Floats second) {
+  uint16_t values[32];
+  for (int i = 0; i < 32; ++i) {
+    const float value = (i < 16 ? first : second)[i % 16];
+    const uint32_t bits = BitCast<uint32_t>(value);
+    values[i] = bits & 0x7f800000 ? ToBFloat16(value) : bits >> 16 & 0x8000;
+  }
+  return Load(values);
+}
+
 inline void ConfigureTiles() { tiles = {true}; }
 inline void ReleaseTiles() { tiles.configured = false; }
 
@@ -30,6 +40,11 @@ void ZeroTile() {
 template <int kTile>
 void LoadTile(const float* from, int64_t row) {
   for (int i = 0; i < 16; ++i) RowsOf(kTile)[i] = Load<Bits>(from + i * row);
+}
+
+template <int kTile>
+void StreamTile(const float* from, int64_t row) {
+  LoadTile<kTile>(from, row);
 }
 
 template <int kTile>
