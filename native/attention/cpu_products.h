@@ -1,7 +1,7 @@
 // Attention's products, on the bfloat16 instructions where the operands came as bfloat16.
 //
-// Tiles are read as floats, and rounded into pairs once for all the products that use them. That is
-// exact except for the probabilities and their gradients, which tensor cores round in the same way.
+// Operands are read as floats, and rounded into pairs once for all the products that use them. That
+// is exact except for the probabilities and their gradients, which tensor cores round the same way.
 #pragma once
 #include "native/common/cpu_amx.h"
 #include "native/common/cpu_gemm.h"

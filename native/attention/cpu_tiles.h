@@ -9,7 +9,8 @@
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-// Whole three-vector panels, or whole squares of AMX's tiles.
+// A strip is a whole number of three-vector panels. With AVX-512 it is whole AMX squares instead,
+// whatever the dtype.
 constexpr int kStripQueries = kHasPairs ? 64 : 48;
 constexpr int kTileKeys = kHasPairs ? 64 : 96;
 // A strip leaves out the groups at a tile's ends that it cannot see.
@@ -169,7 +170,8 @@ class KeyWalk {
   }
 
   // Calls visit(strip index) with `run` and `logits` ready, for each pair that is not wholly
-  // masked. `queries` holds each strip as [key_dim, queries], from `PackQueries`.
+  // masked. `queries` holds each strip as [key_dim, queries], from `PackQueries` and then
+  // `Products::Right`.
   template <class Visit>
   void Each(const Operand* queries, Visit visit) {
     for (first_ = 0; first_ < a_.keys; first_ += kTileKeys) {
@@ -239,6 +241,7 @@ class KeyWalk {
     tile_.transposed =
         products.TransposedLeft(pass_ == Pass::kForward ? values : keys, transposed_);
     tile_.keys = products.Left(keys, keys_);
+    // The forward pass reads the values only transposed, so it skips rounding them again.
     tile_.values = pass_ == Pass::kForward ? tile_.keys : products.Left(values, values_);
     for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
       uint32_t seed = a_.seeds[(head_.example * a_.heads + head_.index) * 2 + 1];

@@ -28,35 +28,35 @@ TE_PRAXIS_INLINE void ZeroSquare() {
   ZeroTile<3>();
 }
 
-TE_PRAXIS_INLINE void LoadSquare(const float* from, int64_t row) {
-  LoadTile<0>(from, row);
-  LoadTile<1>(from + kTileSide, row);
-  LoadTile<2>(from + kTileSide * row, row);
-  LoadTile<3>(from + kTileSide * row + kTileSide, row);
+TE_PRAXIS_INLINE void LoadSquare(const float* from, int64_t stride) {
+  LoadTile<0>(from, stride);
+  LoadTile<1>(from + kTileSide, stride);
+  LoadTile<2>(from + kTileSide * stride, stride);
+  LoadTile<3>(from + kTileSide * stride + kTileSide, stride);
 }
 
-TE_PRAXIS_INLINE void StoreSquare(float* to, int64_t row) {
-  StoreTile<0>(to, row);
-  StoreTile<1>(to + kTileSide, row);
-  StoreTile<2>(to + kTileSide * row, row);
-  StoreTile<3>(to + kTileSide * row + kTileSide, row);
+TE_PRAXIS_INLINE void StoreSquare(float* to, int64_t stride) {
+  StoreTile<0>(to, stride);
+  StoreTile<1>(to + kTileSide, stride);
+  StoreTile<2>(to + kTileSide * stride, stride);
+  StoreTile<3>(to + kTileSide * stride + kTileSide, stride);
 }
 
 // Two tiles of pairs: the upper and lower of A, or the left and right of B.
 struct TilePair {
   const float *first, *second;
-  int64_t row;
+  int64_t stride;
 };
 
 // Each tile is loaded just before its first use, so that the loads overlap the products.
 template <bool kStreamB>
 TE_PRAXIS_INLINE void AddToSquare(TilePair a, TilePair b) {
-  LoadTile<4>(a.first, a.row);
-  kStreamB ? StreamTile<6>(b.first, b.row) : LoadTile<6>(b.first, b.row);
+  LoadTile<4>(a.first, a.stride);
+  kStreamB ? StreamTile<6>(b.first, b.stride) : LoadTile<6>(b.first, b.stride);
   AddTileProduct<0, 4, 6>();
-  kStreamB ? StreamTile<7>(b.second, b.row) : LoadTile<7>(b.second, b.row);
+  kStreamB ? StreamTile<7>(b.second, b.stride) : LoadTile<7>(b.second, b.stride);
   AddTileProduct<1, 4, 7>();
-  LoadTile<5>(a.second, a.row);
+  LoadTile<5>(a.second, a.stride);
   AddTileProduct<2, 5, 6>();
   AddTileProduct<3, 5, 7>();
 }

@@ -126,13 +126,13 @@ class AmxWorker {
   };
 
   // Prefetches and writes are spread through the loop, since a burst of them would leave the tiles
-  // idle.
+  // idle. A chunk is the 32 steps of the inner dimension that one load of the tiles covers.
   void MultiplyStrip(int64_t row, int64_t steps, int64_t part, float* sums,
                      Upcoming next_strip) const {
     const Product y = block_.y;
     const int64_t rows = Min(kStrip, block_.rows - row), columns = block_.columns;
     const int64_t chunks = CeilDiv(steps, kSquareSide);
-    const int64_t lines_per_chunk =
+    const int64_t cache_lines_per_chunk =
         CeilDiv(next_strip.cache_lines(), Max<int64_t>(1, chunks * CeilDiv(columns, kPanel)));
     const int64_t rows_per_chunk = CeilDiv(kSquareSide, Max<int64_t>(1, chunks));
     const bool is_last = part == parts_ - 1;
@@ -147,7 +147,7 @@ class AmxWorker {
       for (int64_t left = chunks; left > 0; --left, a += 2 * kTileWords, b += 2 * kTileWords) {
         AddToSquare</*kStreamB=*/true>({a, a + kTileWords, kTileSide},
                                        {b, b + kTileWords, kTileSide});
-        for (int i = 0; i < lines_per_chunk; ++i) next_strip.PrefetchOne();
+        for (int i = 0; i < cache_lines_per_chunk; ++i) next_strip.PrefetchOne();
         for (int i = 0; i < rows_per_chunk; ++i, next_sums += kSquareSide) {
           result.PrefetchOne();
           if (y.dtype == DType::kFloat32) result.PrefetchOne();  // a row is two cache lines
