@@ -55,3 +55,21 @@ def test_attention(length, dim, cap):
 
     narrow = (1, length, 2, dim)
     assert_matches_float32(attention, q=(1, length, 4, dim), k=narrow, v=narrow)
+
+
+@pytest.mark.parametrize("key_dim, value_dim", [(24, 72), (72, 24)])
+def test_attention_with_bias_mask_dropout_and_another_value_size(key_dim, value_dim):
+    queries, keys = 67, 139
+    mask = np.random.default_rng(0).random((queries, keys)) < 0.8
+    options = {"mask": mask, "dropout_rate": 0.25, "dropout_rng": jax.random.key(0)}
+
+    def attention(q, k, v, bias, backend):
+        return ops.attention(q, k, v, bias=bias, backend=backend, **options)
+
+    assert_matches_float32(
+        attention,
+        q=(1, queries, 2, key_dim),
+        k=(1, keys, 1, key_dim),
+        v=(1, keys, 1, value_dim),
+        bias=(1, 2, queries, keys),
+    )
