@@ -4,10 +4,12 @@
 
 namespace te_praxis::TE_PRAXIS_ISA {
 
-inline thread_local struct {
+// With an unnamed type, each source file would get its own `tiles`.
+struct TileRegisters {
   bool configured;
   Bits rows[8][16];
-} tiles;
+};
+inline thread_local TileRegisters tiles;
 
 TE_PRAXIS_INLINE Floats AddDotProducts(Floats sums, Bits a, Bits b) {
   sums += BitCast<Floats>(a & 0xffff0000) * BitCast<Floats>(b & 0xffff0000);
