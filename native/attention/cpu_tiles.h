@@ -241,8 +241,7 @@ class KeyWalk {
     tile_.transposed =
         products.TransposedLeft(pass_ == Pass::kForward ? values : keys, transposed_);
     tile_.keys = products.Left(keys, keys_);
-    // The forward pass reads the values only transposed, so it skips rounding them again.
-    tile_.values = pass_ == Pass::kForward ? tile_.keys : products.Left(values, values_);
+    if (pass_ == Pass::kBackward) tile_.values = products.Left(values, values_);
     for (int j = 0; a_.seeds && j < kTileKeys; ++j) {
       uint32_t seed = a_.seeds[(head_.example * a_.heads + head_.index) * 2 + 1];
       noise_[j] = Noise(seed, a_.KeyTag(head_.example, first_ + j).index);
