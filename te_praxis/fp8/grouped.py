@@ -12,18 +12,17 @@ from jax import lax
 from te_praxis.fp8.blocks import Blocked
 from te_praxis.fp8.interface import Quantized
 from te_praxis.fp8.per_tensor import Scaled
-from te_praxis.kernels import Kernel
+from te_praxis.kernels import Kernel, Target
 from te_praxis.ops import grouped
 from te_praxis.parallel.matmuls import Dot, Gradients
 
 
 def _suit_fp8_kernels(*operands: Quantized) -> bool:
-    """Whether the grouped FP8 kernels will take these operands on this machine's devices.
+    """Whether the grouped FP8 kernels will take these operands on the step's devices.
 
     Where a kernel is refused, its reference would multiply each row by every expert.
     """
-    capabilities = (float(getattr(each, "compute_capability", 9)) for each in jax.local_devices())
-    return min(capabilities) >= 8.9 and all(
+    return not Target.of_trace().below(8.9) and all(
         isinstance(x, Scaled) and x.dtype == jnp.bfloat16 and x.shape[-1] % 2 == 0 for x in operands
     )
 

@@ -45,6 +45,12 @@ class Target:
         return cls.of(jax.local_devices()[0])
 
     @classmethod
+    def of_trace(cls) -> "Target":
+        """The target of the function being traced: its mesh's devices, or else this machine's."""
+        mesh = thread_resources.env.physical_mesh
+        return cls.local() if mesh.empty else cls.of(mesh.devices.flat[0])
+
+    @classmethod
     def named(cls, card: str) -> "Target":
         """The target for one of `CARDS`. It serves to choose backends, and needs no CUDA plugin."""
         return cls("cuda", CARDS[card].name, CARDS[card].capability)

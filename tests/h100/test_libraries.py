@@ -68,6 +68,15 @@ def test_on_an_a100_each_takes_our_kernels_and_says_why(job):
     assert ("grouped_product" in reasons) == (job == "Mixtral")
 
 
+@pytest.mark.parametrize("card", ["a100", "h100"])
+def test_experts_multiply_in_fp8_only_for_a_card_that_can(card):
+    traced = job_step("Mixtral", card=card, fp8="current").trace()
+    choices = inspection.choices_in(traced.jaxpr, kernels.Target.named(card))
+    of_experts = [c for c in choices if c.kernel.startswith("grouped")]
+    assert {"fp8" in c.kernel for c in of_experts} == {card == "h100"}
+    assert "reference" not in {c.backend for c in of_experts}
+
+
 def on_meshes(quick):
     for job in JOBS:
         for name, mesh, options in (

@@ -241,3 +241,18 @@ def test_at_its_defaults_modern_has_only_stock_layers():
 def test_what_cannot_be_honoured_is_refused(attributes, message):
     with pytest.raises(ValueError, match=message):
         base_layer.instantiate(patterned(**attributes)).abstract_init_with_metadata(BATCH)
+
+
+def test_a_window_on_cross_attention_is_refused_at_equal_lengths_too():
+    config = Config(
+        layers.TransformerLayer,
+        name="layer",
+        input_dims=12,
+        hidden_dims=16,
+        num_heads=2,
+        use_cross_attention=True,
+        cross_atten_tpl=Config(layers.DotProductAttention, sliding_window=WINDOW),
+    )
+    mask = np.zeros((1, 1, 1, TOKENS), np.float32)
+    with context(), pytest.raises(ValueError, match="sliding_window in its cross_atten_tpl"):
+        base_layer.instantiate(config).init(jax.random.key(0), X, 0 * X[..., 0], mask, X, mask)
