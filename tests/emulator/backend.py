@@ -8,6 +8,7 @@ import hashlib
 import shutil
 import subprocess
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 
 import jax
 
@@ -80,17 +81,29 @@ def recording(path):
         install().RecordTo(None)
 
 
-def replay(program, path, *arguments):
+@functools.cache
+def _replayer(program, *arguments):
+    """A process that replays each file it is given. It ends with its input, or at a fault."""
     # Older sanitizer runtimes cannot map their shadow memory under wide address randomisation.
     fixed = ["setarch", "-R"] if _can_fix_addresses() else []
-    command = [*fixed, programs() / f"replay_{program}", path, *arguments]
+    command = [*fixed, programs() / f"replay_{program}", *arguments]
     options = {
         "ASAN_OPTIONS": "detect_leaks=0",
         "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=0",  # every fiber has ended by then
+        "PATH": "/usr/bin:/bin",
     }
-    return subprocess.run(
-        command, capture_output=True, text=True, env={**options, "PATH": "/usr/bin:/bin"}
-    )
+    return Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True, env=options)
+
+
+def assert_replays(program, path, *arguments):
+    process = _replayer(program, *arguments)
+    print(path, file=process.stdin, flush=True)
+    line = process.stdout.readline()
+    if not line.strip().isdigit():
+        _replayer.cache_clear()
+        process.stdin.close()
+        raise AssertionError(f"{program} {arguments}:\n{line}{process.stdout.read()}")
+    assert int(line) > 0, "no kernel was launched"
 
 
 @functools.cache
@@ -103,6 +116,4 @@ def _can_fix_addresses():
 
 def assert_clean_under_sanitizers(path):
     for program, *arguments in (["address"], ["address", "misaligned"], ["thread"]):
-        result = replay(program, path, *arguments)
-        assert result.returncode == 0, f"{program} {arguments}:\n{result.stderr}"
-        assert int(result.stdout) > 0, "no kernel was launched"
+        assert_replays(program, path, *arguments)

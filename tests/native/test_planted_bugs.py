@@ -25,5 +25,5 @@ def test_a_planted_bug_fails_the_replay(tmp_path, bug, report):
         )
         gradient(normal(1, 37)).block_until_ready()
     emulator.assert_clean_under_sanitizers(tmp_path / "calls")
-    result = emulator.replay(bug, tmp_path / "calls")
-    assert result.returncode != 0 and report in result.stderr
+    with pytest.raises(AssertionError, match=report):
+        emulator.assert_replays(bug, tmp_path / "calls")
