@@ -8,6 +8,7 @@ families_with_experts.tar.gz has more of them, without the older spelling. It al
 ones, each with what `transformers` makes of its quantized tensors in dequantized.safetensors.
 """
 
+import functools
 import json
 import shutil
 
@@ -42,6 +43,12 @@ def models(tmp_path_factory):
 
 
 def experiment_of(config):
+    return _built(json.dumps(config))
+
+
+@functools.cache
+def _built(text):
+    config = json.loads(text)
     family = families.of(config)
     attributes = family.attributes(config) | {"MAX_SEQ_LEN": 8}
     return building.from_settings(Settings(family.experiment, attributes=attributes))

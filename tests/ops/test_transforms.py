@@ -1,6 +1,6 @@
 """Each op under JAX's transformations, against plain JAX on one device."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +127,11 @@ def inputs(name, dtype):
     return normal(0, 4, 6, 4, 8, dtype=dtype), normal(1, *OPS[name][1], dtype=dtype, scale=0.5)
 
 
+@cache
+def on_reference(transform, name, dtype):
+    return results(transform, name, "reference", dtype)
+
+
 def plainly(f, x, w):
     return f(x, w)
 
@@ -140,13 +145,15 @@ def case(request, backend):
 
 def test_vmap_scan_and_remat(backend, case):
     for transform in (over_examples, over_weights, scanned_and_recomputed):
-        found, expected = (results(transform, case[0], b, case[1]) for b in (backend, "reference"))
+        expected = on_reference(transform, *case)
+        is_oracle = backend == "reference"  # which has only to run
+        found = expected if is_oracle else results(transform, case[0], backend, case[1])
         assert_close(found, expected, 4 * TOLERANCE[case[1].name], transform.__name__)
         assert np.abs(found[1][1]).max() > 0
 
 
 def test_meshes(backend, case):
-    expected = results(plainly, case[0], "reference", case[1])
+    expected = on_reference(plainly, *case)
     transforms = in_shard_map, in_partly_manual_shard_map, on_automatic_mesh, on_part_of_an_axis
     for transform in transforms:
         assert_close(
@@ -160,7 +167,7 @@ def test_meshes(backend, case):
 def test_explicit_mesh(backend, case):
     name, dtype = case
     x, w = inputs(name, dtype)
-    expected = results(plainly, name, "reference", dtype)
+    expected = on_reference(plainly, name, dtype)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         found = results(
             plainly, name, backend, dtype, jax.device_put(x, P("data")), jax.device_put(w, P())
