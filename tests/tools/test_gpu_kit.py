@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from te_praxis.kernels.trials import OP_OF_KERNEL
+from te_praxis.kernels import loader
 from te_praxis.tuning.doctor import examples
 from tools.gpu_kit import plan, schedule, survey
 
@@ -115,7 +115,7 @@ def test_a_rehearsal_of_the_whole_command(tmp_path):
     failed = [r["name"] for results in found.values() for r in results if not r.get("ok", True)]
     assert sorted(failed) == ([] if torch else ["gpt, pytorch", "llama, pytorch"])
     checked = {kernel for check in found["check"] for kernel, _ in check["calls"]}
-    assert checked == set(OP_OF_KERNEL) - {"highest"}  # which only the reference serves
+    assert checked == set(loader.extension().kernel_names())  # a CPU has only the others' reference
     steps = {step["name"]: step for step in found["steps"]}
     assert steps["llama, ours"]["losses"] == pytest.approx(
         steps["llama, stock"]["losses"], rel=1e-2
