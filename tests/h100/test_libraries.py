@@ -1,8 +1,11 @@
 """Which library a real job's attention and experts reach, on each card. Nothing here runs."""
 
+import multiprocessing
 import re
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -77,19 +80,7 @@ def test_experts_multiply_in_fp8_only_for_a_card_that_can(card):
     assert "reference" not in {c.backend for c in of_experts}
 
 
-def on_meshes(quick):
-    for job in JOBS:
-        for name, mesh, options in (
-            ("fsdp", "[1,4,1]", {"rules": "fsdp", "sequence_parallel": False}),
-            ("fsdp_tp_sp", "[1,2,2]", {"sequence_parallel": True}),
-            ("b200", "[1,2,2]", {"sequence_parallel": True, "card": "b200"}),
-        ):
-            marks = [pytest.mark.slow] * (name != quick)
-            yield pytest.param(job, mesh, options, id=f"{job}_{name}", marks=marks)
-
-
-@pytest.mark.parametrize(("job", "mesh", "options"), list(on_meshes(quick="fsdp_tp_sp")))
-def test_on_a_mesh(monkeypatch, caplog, job, mesh, options):
+def check_on_a_mesh(job, mesh, **options):
     """XLA has JAX lower what each device does only while it compiles, so those are collected."""
     texts, build = [], mlir.build_mlir_module_helper
 
@@ -98,14 +89,38 @@ def test_on_a_mesh(monkeypatch, caplog, job, mesh, options):
         texts.append(module.operation.get_asm())
         return module
 
-    monkeypatch.setattr(mlir, "build_mlir_module_helper", collecting)
-    step = job_step(job, mesh, **options)
-    lowered = step.trace().lower()
-    compiled = lowered.compile(step.compiler_options).as_text()
+    with mock.patch.object(mlir, "build_mlir_module_helper", collecting):
+        step = job_step(job, mesh, **options)
+        lowered = step.trace().lower()
+        compiled = lowered.compile(step.compiler_options).as_text()
     found = libraries_in("\n".join([*texts, lowered.as_text()]))
     assert found == expected_of(job, sm=100 if "card" in options else 90)
     assert ("mosaic_gpu" in compiled) == (job != "Llama")
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        pytest.param(
+            "[1,4,1]", {"rules": "fsdp", "sequence_parallel": False}, marks=pytest.mark.slow
+        ),
+        ("[1,2,2]", {"sequence_parallel": True}),
+    ],
+    ids=["fsdp", "fsdp_tp_sp"],
+)
+def test_on_a_mesh(caplog, job, mesh, options):
+    check_on_a_mesh(job, mesh, **options)
     assert "Autotuning cache miss" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS)
+def test_on_a_mesh_of_b200s(capfd, job):
+    """In a new process: Mosaic's assembler keeps the first kind of card that it compiled for."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check_on_a_mesh, job, "[1,2,2]", sequence_parallel=True, card="b200").result()
+    assert "Autotuning cache miss" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("card", ["h100", pytest.param("b200", marks=pytest.mark.slow)])
