@@ -26,12 +26,8 @@ class TransformerLayer(transformers.Transformer, Replacement):
     tr_fflayer_tpl: LayerTpl = base_layer.template_field(mlp.MLP)
 
     def _setup_attention(self, atten_tpl: LayerTpl, name: str) -> None:
-        if name == "cross_attention" and getattr(atten_tpl, "sliding_window", None):
-            if self.cross_atten_tpl is not None:
-                raise ValueError(
-                    f"{self.name} has a sliding_window in its cross_atten_tpl, "
-                    "but a window is for self-attention."
-                )
+        is_borrowed = name == "cross_attention" and self.cross_atten_tpl is None
+        if is_borrowed and getattr(atten_tpl, "sliding_window", None):
             atten_tpl = atten_tpl.clone().set(sliding_window=None)
         super()._setup_attention(atten_tpl, name)
 

@@ -243,9 +243,10 @@ def test_what_cannot_be_honoured_is_refused(attributes, message):
         base_layer.instantiate(patterned(**attributes)).abstract_init_with_metadata(BATCH)
 
 
-def test_a_window_on_cross_attention_is_refused_at_equal_lengths_too():
+@pytest.mark.parametrize("cls", [layers.TransformerLayer, stock.Transformer])
+def test_a_window_on_cross_attention_is_refused_at_equal_lengths_too(cls):
     config = Config(
-        layers.TransformerLayer,
+        cls,
         name="layer",
         input_dims=12,
         hidden_dims=16,
@@ -254,5 +255,5 @@ def test_a_window_on_cross_attention_is_refused_at_equal_lengths_too():
         cross_atten_tpl=Config(layers.DotProductAttention, sliding_window=WINDOW),
     )
     mask = np.zeros((1, 1, 1, TOKENS), np.float32)
-    with context(), pytest.raises(ValueError, match="sliding_window in its cross_atten_tpl"):
+    with context(), pytest.raises(ValueError, match="cross_attention has a sliding_window"):
         base_layer.instantiate(config).init(jax.random.key(0), X, 0 * X[..., 0], mask, X, mask)

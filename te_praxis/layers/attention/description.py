@@ -117,7 +117,9 @@ def _hide_distant(mask: jax.Array, distances: jax.Array, window: int) -> jax.Arr
 
 def within_window(layer: AttentionVariants, mask: Mask, queries: int, keys: int) -> Mask:
     """The mask of whole sequences, without the keys that the layer's window hides."""
-    if (window := _window(layer, is_cross_attention=queries != keys)) is None:
+    # Praxis passes no flag here, but its Transformer gives the child this name.
+    is_cross_attention = queries != keys or layer.name == "cross_attention"
+    if (window := _window(layer, is_cross_attention=is_cross_attention)) is None:
         return mask
     if isinstance(mask, CompactMask):
         return dataclasses.replace(mask, window=(window - 1, window - 1))
