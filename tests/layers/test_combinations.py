@@ -66,7 +66,10 @@ def errors_of(drawn):
     mesh = mesh_of(**dict(zip(AXES, drawn.mesh, strict=True)))
     compiled, loss, found = run(fused, variables, drawn.batch(), mesh)
     wanted = {"attention_backward", "cross_entropy_gradient"}
-    assert wanted | ({"grouped_outer"} if drawn.experts else set()) <= set(native_calls(compiled))
+    if drawn.experts:
+        in_fp8 = drawn.options["fp8"] and drawn.dtype == "bfloat16"
+        wanted.add("grouped_fp8_outer" if in_fp8 else "grouped_outer")
+    assert wanted <= set(native_calls(compiled))
     gaps = np.array([np.linalg.norm(a - e) for a, e in zip(found, expected, strict=True)])
     norms = np.array([np.linalg.norm(e) for e in expected])
     error = np.linalg.norm(gaps) / np.linalg.norm(norms)
