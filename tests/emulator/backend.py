@@ -17,6 +17,7 @@ from te_praxis.kernels import backends, loader
 
 ROOT = Path(__file__).resolve().parents[2]
 PREFIX = "te_praxis_emulated_"
+_idle_replayers = {}
 
 
 @functools.cache
@@ -81,8 +82,7 @@ def recording(path):
         install().RecordTo(None)
 
 
-@functools.cache
-def _replayer(program, *arguments):
+def _start_replayer(program, *arguments):
     """A process that replays each file it is given. It ends with its input, or at a fault."""
     # Older sanitizer runtimes cannot map their shadow memory under wide address randomisation.
     fixed = ["setarch", "-R"] if _can_fix_addresses() else []
@@ -96,13 +96,15 @@ def _replayer(program, *arguments):
 
 
 def assert_replays(program, path, *arguments):
-    process = _replayer(program, *arguments)
+    key = program, *arguments
+    process = _idle_replayers.pop(key, None) or _start_replayer(*key)
     print(path, file=process.stdin, flush=True)
     line = process.stdout.readline()
     if not line.strip().isdigit():
-        _replayer.cache_clear()
         process.stdin.close()
-        raise AssertionError(f"{program} {arguments}:\n{line}{process.stdout.read()}")
+        report = line + process.stdout.read()
+        raise AssertionError(f"{key} ended with status {process.wait()}:\n{report}")
+    _idle_replayers[key] = process
     assert int(line) > 0, "no kernel was launched"
 
 

@@ -19,6 +19,10 @@ pytestmark = [
     ("bug", "report"), [("missing_barrier", "data race"), ("overrun", "heap-buffer-overflow")]
 )
 def test_a_planted_bug_fails_the_replay(tmp_path, bug, report):
+    """The replayer has served a sound call before, as it has in the op suite."""
+    with emulator.recording(tmp_path / "sound"), jax.default_device(jax.devices("cpu")[0]):
+        ops.rope(normal(0, 1, 9, 2, 8), backend="emulated").block_until_ready()
+    emulator.assert_replays(bug, tmp_path / "sound")
     with emulator.recording(tmp_path / "calls"), jax.default_device(jax.devices("cpu")[0]):
         gradient = jax.grad(
             lambda gamma: ops.rms_norm(normal(0, 200, 37), gamma, backend="emulated").sum()
