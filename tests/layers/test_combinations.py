@@ -1,13 +1,14 @@
 """Features in combination: a model, a mesh and `accelerate`'s options, all drawn at random.
 
 The oracle is stock on one device. FP8 changes the results, so there it is ours on one device.
-Layers that stock lacks run there as plain JAX.
+Layers that stock lacks run there as plain JAX. It computes in float32.
 """
 
 import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from praxis import base_layer
@@ -43,7 +44,8 @@ def run(config, variables, batch, mesh=None):
 
 
 @functools.cache
-def on_one_device(experts, stack, packed, attention, fp8):
+def on_one_device(experts, stack, packed, attention, fp8, weights_dtype):
+    """Random variables that `weights_dtype` holds exactly, and their loss and gradients."""
     plain = Combination(experts, stack, None, packed, "float32", attention, (1, 1, 1, 1), {})
     config = te_praxis.accelerate(plain.model(), fp8=fp8) if fp8 else plain.model("reference")
     rng, key = np.random.default_rng(0), jax.random.PRNGKey(0)
@@ -52,22 +54,26 @@ def on_one_device(experts, stack, packed, attention, fp8):
 
     def drawn(path, x):
         scale = 0 if is_fp8_state(path) else 0.2
-        return np.float32(scale * rng.standard_normal(x.shape))
+        return np.float32(np.float32(scale * rng.standard_normal(x.shape)).astype(weights_dtype))
 
     variables = jax.tree.map_with_path(drawn, shapes)
     return variables, *run(config, variables, plain.batch())[1:]
 
 
 def errors_of(drawn):
+    fp8 = drawn.options["fp8"]
+    # Both sides must cast the same weights to FP8. One that was first rounded to 16 bits can
+    # go to another FP8 number, which alone can move a gradient by as much as the tolerance.
+    weights_dtype = jnp.dtype(drawn.dtype if fp8 else "float32")
     variables, expected_loss, expected = on_one_device(
-        drawn.experts, drawn.stack, drawn.packed, drawn.attention, drawn.options["fp8"]
+        drawn.experts, drawn.stack, drawn.packed, drawn.attention, fp8, weights_dtype
     )
     fused = te_praxis.accelerate(drawn.model(), **drawn.options)
     mesh = mesh_of(**dict(zip(AXES, drawn.mesh, strict=True)))
     compiled, loss, found = run(fused, variables, drawn.batch(), mesh)
     wanted = {"attention_backward", "cross_entropy_gradient"}
     if drawn.experts:
-        in_fp8 = drawn.options["fp8"] and drawn.dtype == "bfloat16"
+        in_fp8 = fp8 and drawn.dtype == "bfloat16"
         wanted.add("grouped_fp8_outer" if in_fp8 else "grouped_outer")
     assert wanted <= set(native_calls(compiled))
     gaps = np.array([np.linalg.norm(a - e) for a, e in zip(found, expected, strict=True)])
