@@ -144,10 +144,11 @@ def case(request, backend):
 
 
 def test_vmap_scan_and_remat(backend, case):
+    if backend == "reference":
+        pytest.skip("the other backends' cases run it, as their oracle")
     for transform in (over_examples, over_weights, scanned_and_recomputed):
         expected = on_reference(transform, *case)
-        is_oracle = backend == "reference"  # which has only to run
-        found = expected if is_oracle else results(transform, case[0], backend, case[1])
+        found = results(transform, case[0], backend, case[1])
         assert_close(found, expected, 4 * TOLERANCE[case[1].name], transform.__name__)
         assert np.abs(found[1][1]).max() > 0
 
