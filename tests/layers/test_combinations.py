@@ -1,7 +1,7 @@
 """Features in combination: a model, a mesh and `accelerate`'s options, all drawn at random.
 
 The oracle is stock on one device. FP8 changes the results, so there it is ours on one device.
-Layers that stock lacks run there as plain JAX. It computes in float32.
+Layers that stock lacks run there as plain JAX. The oracle computes in float32.
 """
 
 import dataclasses
