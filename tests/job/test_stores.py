@@ -78,6 +78,11 @@ def run(*argv, status=0):
     return start(*argv).wait(status)
 
 
+def results(*argv):
+    """A command's lines of JSON, without the progress that it shows when it is slow."""
+    return [line for line in run(*argv).splitlines() if line.startswith("{")]
+
+
 def losses(job):
     lines = map(json.loads, (job / "metrics.jsonl").read_bytes().splitlines())
     return [(line["step"], line["loss"]) for line in lines]
@@ -254,8 +259,11 @@ def test_a_job_in_a_store_is_branched_evaluated_and_exported(root, text_job, fin
     assert any(job.glob("profile/**/*.xplane.pb")) and not JobFolder(job).inherited.path.exists()
 
     before = storage.sizes(job)
-    for command in (["eval", data], ["generate", "--prompt=red"], ["data", "--step=55"]):
-        assert run(*command, f"--job_log_dir={job}") == run(*command, f"--job_log_dir={finished}")
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("red\n")
+    for command in (["eval", data], ["generate", f"--prompts={prompts}"], ["data", "--step=55"]):
+        found, expected = (results(*command, f"--job_log_dir={each}") for each in (job, finished))
+        assert found and found == expected
     run("export-hf", f"--job_log_dir={job}", root / "model")
     run("export-hf", f"--job_log_dir={finished}", tmp_path / "model")
     remote, local = (
