@@ -76,8 +76,6 @@ def best_dtype(python: str | None, dtype: str) -> str:
 
     Without bfloat16 instructions PyTorch's matmul can be a hundred times slower than in float32.
     Its best form is then float32.
-
-    Its best form is then float32.
     """
     if python is None or dtype == "float32":
         return dtype

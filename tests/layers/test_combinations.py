@@ -54,7 +54,8 @@ def on_one_device(experts, stack, packed, attention, fp8, weights_dtype):
 
     def drawn(path, x):
         scale = 0 if is_fp8_state(path) else 0.2
-        return np.float32(np.float32(scale * rng.standard_normal(x.shape)).astype(weights_dtype))
+        values = np.float32(scale * rng.standard_normal(x.shape))
+        return values.astype(weights_dtype).astype(np.float32)
 
     variables = jax.tree.map_with_path(drawn, shapes)
     return variables, *run(config, variables, plain.batch())[1:]
